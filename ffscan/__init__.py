@@ -1,0 +1,111 @@
+"""Scan a Redis or Valkey cluster without missing a key, and run partitioned background scanners."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+# Names load on first use, so that `import ffscan.state` loads neither Trio nor redis-py.
+_HOMES = {
+    "_errors": (
+        "AccessError",
+        "ConfigError",
+        "Error",
+        "NoDataError",
+        "NodeError",
+        "ScanError",
+        "ServerError",
+        "StallError",
+        "TokenError",
+        "UncoveredSlotsError",
+    ),
+    "_flowfabric.reconciler": ("IndexReconciler",),
+    "_flowfabric.suspensions": ("SuspensionTimeoutScanner",),
+    "_io.client": ("Client", "connect"),
+    "_runner.context": ("ScanContext", "Scanner"),
+    "_runner.deadline_scanner": ("DeadlineScanner", "DueItem"),
+    "_runner.keyspace_scanner": ("KeyspaceScanner",),
+    "_runner.results": ("Finding", "Planned", "Report", "ScanResult", "Stuck", "Summary"),
+    "_scan.blocking": ("scan_keys",),
+    "_scan.driver": ("scan", "scan_step"),
+    "_scan.session": ("Page",),
+    "_service.config": ("Config",),
+    "_service.run": ("run_scanners",),
+    "state": ("KeyType", "ScanState"),
+}
+
+__all__ = [
+    "AccessError",
+    "Client",
+    "Config",
+    "ConfigError",
+    "DeadlineScanner",
+    "DueItem",
+    "Error",
+    "Finding",
+    "IndexReconciler",
+    "KeyType",
+    "KeyspaceScanner",
+    "NoDataError",
+    "NodeError",
+    "Page",
+    "Planned",
+    "Report",
+    "ScanContext",
+    "ScanError",
+    "ScanResult",
+    "ScanState",
+    "Scanner",
+    "ServerError",
+    "StallError",
+    "Stuck",
+    "Summary",
+    "SuspensionTimeoutScanner",
+    "TokenError",
+    "UncoveredSlotsError",
+    "connect",
+    "run_scanners",
+    "scan",
+    "scan_keys",
+    "scan_step",
+    "state",
+]
+
+if TYPE_CHECKING:
+    from ffscan import state
+    from ffscan._errors import (
+        AccessError,
+        ConfigError,
+        Error,
+        NoDataError,
+        NodeError,
+        ScanError,
+        ServerError,
+        StallError,
+        TokenError,
+        UncoveredSlotsError,
+    )
+    from ffscan._flowfabric.reconciler import IndexReconciler
+    from ffscan._flowfabric.suspensions import SuspensionTimeoutScanner
+    from ffscan._io.client import Client, connect
+    from ffscan._runner.context import ScanContext, Scanner
+    from ffscan._runner.deadline_scanner import DeadlineScanner, DueItem
+    from ffscan._runner.keyspace_scanner import KeyspaceScanner
+    from ffscan._runner.results import Finding, Planned, Report, ScanResult, Stuck, Summary
+    from ffscan._scan.blocking import scan_keys
+    from ffscan._scan.driver import scan, scan_step
+    from ffscan._scan.session import Page
+    from ffscan._service.config import Config
+    from ffscan._service.run import run_scanners
+    from ffscan.state import KeyType, ScanState
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "state":
+            return importlib.import_module("ffscan.state")
+        for home, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(importlib.import_module(f"ffscan.{home}"), name)
+                return value
+        raise AttributeError(f"module 'ffscan' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,3 @@
+from ffscan._cli.main import main
+
+main()

@@ -1,0 +1,69 @@
+"""Trio helpers that several rooms share."""
+
+import contextlib
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import trio
+
+T = TypeVar("T")
+
+
+@contextlib.asynccontextmanager
+async def open_nursery() -> AsyncIterator[trio.Nursery]:
+    """A nursery from which a single error comes out bare, not as a group of one."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        error = group.exceptions[0]
+    else:
+        return
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context
+        del error, context
+
+
+@contextlib.asynccontextmanager
+async def background() -> AsyncIterator[trio.Nursery]:
+    """Like `open_nursery`, for tasks that are cancelled when the block ends."""
+    async with open_nursery() as nursery:
+        yield nursery
+        nursery.cancel_scope.cancel()
+
+
+async def for_each(
+    items: Sequence[T], work: Callable[[T], Awaitable[object]], *, at_once: int
+) -> None:
+    """Work through `items`, several at a time.
+
+    After an error no more are begun. Those under way finish, and the first error is raised.
+    """
+    queue, errors = iter(items), list[Exception]()
+
+    async def worker() -> None:
+        try:
+            for item in queue:
+                await work(item)
+                if errors:
+                    break
+        except Exception as error:
+            errors.append(error)
+
+    if items:
+        async with open_nursery() as nursery:
+            for _ in range(min(at_once, len(items))):
+                nursery.start_soon(worker)
+    if errors:
+        raise errors[0]
+
+
+def back_off(misses: int) -> float:
+    """Seconds to wait after so many failures in a row. Jittered, so that clients spread out."""
+    return random.uniform(0.5, 1) * min(0.5, 0.005 * 2.0 ** min(misses, 10)) if misses else 0

@@ -1,0 +1,25 @@
+"""Text that is safe to show to people."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def printable(text: str | bytes) -> str:
+    """Escape whatever could start a new line or drive a terminal."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="backslashreplace")
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Say what to write in place of a misspelt `word`."""
+    valid = list(choices)
+    if nearest := difflib.get_close_matches(word.strip().lower(), valid, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"use one of: {', '.join(valid)}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,78 @@
+"""Which keys a scan is after."""
+
+import difflib
+import enum
+import functools
+import re
+
+import attrs
+
+from ffscan._errors import ConfigError
+from ffscan._text import suggest
+from ffscan.state._patterns import matches, pinned_slot
+from ffscan.state._slots import ALL_SLOTS, SlotSet
+
+
+class KeyType(enum.StrEnum):
+    """The built-in types. Wherever one is accepted, so is its name in any letter case."""
+
+    STRING = "string"
+    LIST = "list"
+    SET = "set"
+    ZSET = "zset"
+    HASH = "hash"
+    STREAM = "stream"
+
+
+# Built-in types under other names that happen to have the length of a module's type name.
+_MISNOMERS = {"sortedset": "zset", "hashtable": "hash", "quicklist": "list"}
+
+
+def _type_name(name: str | None) -> str | None:
+    if name is None:
+        return None
+    if not isinstance(name, str):
+        raise ConfigError(f"type must be a KeyType or a type's name, not {name!r}")
+    lower, built_in = name.lower(), [member.value for member in KeyType]
+    if lower in built_in:
+        return KeyType(lower)
+    misspelt = lower in _MISNOMERS or difflib.get_close_matches(lower, built_in, cutoff=0.75)
+    if re.fullmatch(r"[\w-]{9}", name, re.ASCII) and not misspelt:
+        return name
+    raise ConfigError(
+        f"type {name!r} is neither built in nor a module's nine-character type name; "
+        + suggest(_MISNOMERS.get(lower, lower), built_in)
+    )
+
+
+def _pattern(match: bytes | str | None) -> bytes | None:
+    if isinstance(match, str):
+        match = match.encode(errors="surrogateescape")
+    if not isinstance(match, bytes | None):
+        raise ConfigError(f"match must be a glob pattern, as bytes or text, not {match!r}")
+    return None if match == b"*" else match
+
+
+@attrs.frozen
+class KeyFilter:
+    """SCAN's MATCH and TYPE. None accepts every key."""
+
+    match: bytes | None = attrs.field(default=None, converter=_pattern)
+    type: str | None = attrs.field(default=None, converter=_type_name)
+
+    @functools.cached_property
+    def slots(self) -> SlotSet:
+        """The slots that can hold a match."""
+        slot = None if self.match is None else pinned_slot(self.match)
+        return ALL_SLOTS if slot is None else SlotSet.of([slot])
+
+    def accepts_name(self, key: bytes) -> bool:
+        return self.match is None or matches(self.match, key)
+
+    def accepts_type(self, name: str) -> bool:
+        """Judge a reply to TYPE, where `none` stands for a key that has expired or gone."""
+        return name != "none" and (self.type is None or name.lower() == self.type.lower())
+
+    def __str__(self) -> str:
+        match = "*" if self.match is None else self.match.decode(errors="backslashreplace")
+        return f"match {match!r} and " + (f"type {self.type}" if self.type else "any type")

@@ -1,0 +1,96 @@
+"""What the pure core asks of the servers, and what it is told in return."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from ffscan.state._model import Pass, ScanState
+from ffscan.state._slots import NO_SLOTS, SlotSet
+from ffscan.state._topology import Node, Topology
+
+
+@attrs.frozen
+class Survey:
+    """Ask every node about itself. Take one survey at a time; an extra one never does harm."""
+
+    confirms: SlotSet = NO_SLOTS
+    """What had been read when the survey was requested. It can vouch for nothing later."""
+
+    @classmethod
+    def of(cls, state: ScanState) -> "Survey":
+        return cls(SlotSet.union(each.read for each in state.passes))
+
+
+@attrs.frozen
+class ScanPage:
+    """Send SCAN with `of.cursor` to `node`, and ask it about itself in the same transaction.
+
+    With a `replica`, do that there instead, and then ask `node` about itself.
+    """
+
+    of: Pass
+    node: Node
+    replica: Node | None = None
+
+
+@attrs.frozen
+class ReadSlots:
+    """List some of `slots` whole: on their owner `node`, on all `others`, and on `node` again."""
+
+    slots: SlotSet
+    node: Node
+    others: tuple[Node, ...]
+
+
+Request = Survey | ScanPage | ReadSlots
+
+
+@attrs.frozen
+class Surveyed:
+    request: Survey
+    topology: Topology
+
+
+@attrs.frozen
+class PageScanned:
+    request: ScanPage
+    witness: Node
+    """What the primary said of itself with this page."""
+    cursor: str
+    keys: list[bytes]
+    replica: Node | None = None
+    """What the replica said of itself, if one served the page."""
+
+
+@attrs.frozen
+class Listing:
+    """CLUSTER GETKEYSINSLOT for several slots on one node, and its word in that transaction."""
+
+    witness: Node
+    keys: Mapping[int, Sequence[bytes]]
+
+
+@attrs.frozen
+class SlotsRead:
+    request: ReadSlots
+    listings: Sequence[Listing]
+    """The owner's, the others' and the owner's again, all of the same slots. May be empty."""
+    types: Mapping[bytes, str] = attrs.field(factory=dict)
+    """Replies to TYPE, where there was one. `none` means that no listing node had the key."""
+    oversized: SlotSet = NO_SLOTS
+    """Slots that were left out, or cut short, for having too many keys."""
+
+
+@attrs.frozen
+class Failed:
+    """The request got no usable answer."""
+
+    request: Request
+
+
+@attrs.frozen
+class Abandoned:
+    """The caller gives up on all that remains, which becomes the scan's gaps."""
+
+
+Observation = Surveyed | PageScanned | SlotsRead | Failed | Abandoned

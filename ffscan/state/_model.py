@@ -1,0 +1,125 @@
+"""A scan's progress, as a value."""
+
+import attrs
+
+from ffscan.state._filter import KeyFilter
+from ffscan.state._slots import ALL_SLOTS, NO_SLOTS, SLOT_COUNT, Slots, SlotSet
+
+
+@attrs.frozen(kw_only=True)
+class Replica:
+    """The replica that serves a pass's pages."""
+
+    id: str
+    process: str
+    offset: int
+    """Where its primary stood when the pass began. A replica behind that is not believed."""
+
+
+@attrs.frozen(kw_only=True)
+class Pass:
+    """One SCAN iteration over one primary's slots."""
+
+    node: str
+    process: str
+    epoch: int
+    slots: SlotSet
+    """Slots that were held at every page so far, and that the cursor has yet to finish."""
+    cursor: str = "0"
+    read: SlotSet = NO_SLOTS
+    """Slots that the cursor has finished. The next survey credits them, or drops them."""
+    shard: frozenset[str] = frozenset()
+    """The node and its replicas when the pass began. A failover among them undoes no reading."""
+    slot_cursors: bool = False
+    replica: Replica | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Origin:
+    """Which deployment a state belongs to."""
+
+    cluster: bool
+    db: int
+    ids: frozenset[str]
+    """The first digits of each node id or, on a standalone server, of its `run_id`."""
+
+
+@attrs.frozen(kw_only=True)
+class ScanState:
+    """Everything that a scan has done, and all that is needed to go on with it.
+
+    Save a page's state after you have handled its keys, never before.
+    """
+
+    filter: KeyFilter = attrs.field(factory=KeyFilter)
+    slots: Slots = attrs.field(factory=Slots)
+    passes: tuple[Pass, ...] = ()
+    dropped: SlotSet = NO_SLOTS
+    """Slots that fell out of a pass. They are listed whole, because they may move again."""
+    oversized: SlotSet = NO_SLOTS
+    """Slots with too many keys to be listed whole."""
+    replica_slots: SlotSet = NO_SLOTS
+    """Slots that may be read from a replica: none unless asked for, and none that were doubted."""
+    trust_cursors: bool = True
+    """False once a page has contradicted the slot order that its server's version promises."""
+    survey_due: bool = False
+    origin: Origin | None = None
+
+    @classmethod
+    def start(cls, *, match: bytes | str | None = None, type: str | None = None) -> "ScanState":
+        """A scan that has done nothing yet. Slots that cannot hold a match have credit already."""
+        wanted = KeyFilter(match, type)
+        return cls(filter=wanted, slots=Slots(done=ALL_SLOTS - wanted.slots))
+
+    @classmethod
+    def from_token(cls, token: str) -> "ScanState":
+        """Undo `to_token`. Raises `TokenError`, with the reason, for anything else."""
+        from ffscan.state._token import decode
+
+        return decode(token)
+
+    def to_token(self) -> str:
+        """This state as URL-safe text. It holds the filter, but no address and no credential."""
+        from ffscan.state._token import encode
+
+        return encode(self)
+
+    @property
+    def remaining(self) -> SlotSet:
+        """The slots that have no credit and were not skipped."""
+        return self.slots.remaining
+
+    @property
+    def gaps(self) -> SlotSet:
+        """The slots that were skipped. Resuming from this state tries them again."""
+        return self.slots.skipped
+
+    @property
+    def finished(self) -> bool:
+        """Whether there is nothing left to do. There may be `gaps`."""
+        return not self.remaining
+
+    @property
+    def complete(self) -> bool:
+        """Whether every slot has credit."""
+        return self.slots.done == ALL_SLOTS
+
+    @property
+    def progress(self) -> float:
+        """An estimate of the share of the work that is behind, from 0 to 1."""
+        ahead = float(len(self.remaining))
+        for each in self.passes:
+            ahead -= len(each.read) + _share_of_table(each) * _under_cursor(each)
+        return 1 - ahead / len(self.filter.slots)
+
+
+def _under_cursor(each: Pass) -> int:
+    return min(len(each.slots), 1 if each.slot_cursors else SLOT_COUNT)
+
+
+def _share_of_table(each: Pass) -> float:
+    """Servers walk a hash table by counting with the cursor's bits reversed."""
+    if not each.cursor.isdecimal():
+        return 0.0
+    position = int(each.cursor) // (SLOT_COUNT if each.slot_cursors else 1)
+    return int(f"{position % 2**32:032b}"[::-1], 2) / 2**32

@@ -1,0 +1,103 @@
+"""The life of one pass: it begins at a survey, narrows with each page, and ends at a survey."""
+
+import enum
+
+import attrs
+
+from ffscan.state._messages import PageScanned
+from ffscan.state._model import Pass, Replica, ScanState
+from ffscan.state._slots import ALL_SLOTS, NO_SLOTS, SLOT_COUNT, SlotSet, key_slot
+from ffscan.state._topology import Node, Topology
+
+
+class EpochCheck(enum.Enum):
+    UNCHANGED = enum.auto()
+    """The pass may go on. This proves nothing about slots: the witness decides those."""
+    SURVEY = enum.auto()
+    """The cluster was reconfigured. The pass may go on, and a survey is due."""
+    VOID = enum.auto()
+    """The cursor is worthless: another process answers, or the node is no longer a primary."""
+
+
+def check_epoch(current: Pass, node: Node) -> EpochCheck:
+    """Compare what a pass recorded of its node with what that node says now."""
+    if (node.id, node.process, node.follows) != (current.node, current.process, None):
+        return EpochCheck.VOID
+    return EpochCheck.UNCHANGED if node.epoch == current.epoch else EpochCheck.SURVEY
+
+
+def begin(state: ScanState, topology: Topology, node: Node, slots: SlotSet) -> Pass:
+    replicas = topology.replicas(node.id)
+    usable = (each for each in replicas if slots <= each.mirrored & state.replica_slots)
+    reader = next(usable, node)
+    slot_cursors = reader.slot_cursors and state.trust_cursors
+    return Pass(
+        node=node.id,
+        process=node.process,
+        epoch=node.epoch,
+        slots=slots,
+        cursor=str(slots.lowest) if slot_cursors else "0",
+        shard=frozenset(each.id for each in (node, *replicas)),
+        slot_cursors=slot_cursors,
+        replica=None
+        if reader is node
+        else Replica(id=reader.id, process=reader.process, offset=node.offset),
+    )
+
+
+def void(current: Pass) -> Pass:
+    """Give the unfinished slots back. What the cursor had finished is still good."""
+    return attrs.evolve(current, slots=NO_SLOTS)
+
+
+def replica_is_sound(current: Pass, node: Node | None) -> bool:
+    """Whether the pass's replica, if it has one, is the same process, linked and caught up."""
+    if current.replica is None:
+        return True
+    return (
+        node is not None
+        and (node.id, node.process) == (current.replica.id, current.replica.process)
+        and node.follows == current.node
+        and node.offset >= current.replica.offset
+        and current.slots <= node.mirrored
+    )
+
+
+def covered(page: PageScanned) -> SlotSet:
+    """The slots that a page's keys can come from."""
+    if not page.request.of.slot_cursors:
+        return ALL_SLOTS
+    last = SLOT_COUNT - 1 if page.cursor == "0" else _slot_of(page.cursor)
+    return SlotSet.span(_slot_of(page.request.of.cursor), last + 1)
+
+
+def keeps_slot_order(page: PageScanned) -> bool:
+    """Check a page against the cursor layout, which is a detail that no server promises.
+
+    Keys come in slot order under that layout, so the two ends stand for the page.
+    """
+    if not page.request.of.slot_cursors:
+        return True
+    if not page.cursor.isdecimal() or not (slots := covered(page)):
+        return False
+    return all(key_slot(key) in slots for key in page.keys[:1] + page.keys[-1:])
+
+
+def turn_page(current: Pass, page: PageScanned) -> Pass:
+    # A slot that was not held for even one page may have keys behind the cursor.
+    slots = current.slots & page.request.of.slots & page.witness.held
+    cursor, read = page.cursor, NO_SLOTS
+    if cursor == "0":
+        read = slots
+    elif current.slot_cursors:
+        read = slots & SlotSet.span(0, _slot_of(cursor))
+    slots -= read
+    if current.slot_cursors and slots and _slot_of(cursor) not in slots:
+        cursor = str(slots.lowest)
+    return attrs.evolve(
+        current, slots=slots, read=current.read | read, cursor=cursor, epoch=page.witness.epoch
+    )
+
+
+def _slot_of(cursor: str) -> int:
+    return int(cursor) % SLOT_COUNT

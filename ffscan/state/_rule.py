@@ -1,0 +1,219 @@
+"""The rule that decides when a slot is done, and why it misses no key.
+
+SCAN keeps nothing on the server. So it returns a key if that key is on one and the same process
+at the moment of every page, and the rule checks exactly that:
+
+1. Each page comes with a *witness*: the node's word about itself, from the same transaction.
+   A slot leaves the pass unless every witness shows it owned and free of migration marks.
+2. A node can be wrong: it may have been deposed, or have lost a mark in a failover. So a
+   *survey* of all nodes comes before a pass begins, and another before its slots get credit.
+   A mark or a claim anywhere else withholds that credit.
+3. A slot that left a pass, or is half migrated, is listed whole: on its owner, on every other
+   primary, and on its owner again, so that a key which moves in between is seen on one side.
+
+Config epochs cannot do this work. A node that already has the greatest epoch gains a slot
+without raising it, and losing a slot, moving keys and restarting raise none.
+"""
+
+import itertools
+from typing import assert_never
+
+import attrs
+
+from ffscan._errors import StallError
+from ffscan.state import _passes, _slot_reads
+from ffscan.state._messages import (
+    Abandoned,
+    Failed,
+    Observation,
+    PageScanned,
+    ReadSlots,
+    Request,
+    ScanPage,
+    SlotsRead,
+    Survey,
+    Surveyed,
+)
+from ffscan.state._model import Pass, ScanState
+from ffscan.state._passes import EpochCheck, check_epoch
+from ffscan.state._resume import origin_of
+from ffscan.state._slots import NO_SLOTS, SlotSet, key_slot
+from ffscan.state._topology import Topology
+
+
+def next_addresses(state: ScanState, topology: Topology | None) -> tuple[Request, ...]:
+    """What to ask of which nodes next. Empty when the scan has finished.
+
+    `topology` is that of the latest survey given to `advance`, or None before the first. The
+    requests may be sent at the same time, and their answers applied in any order.
+    """
+    if state.finished:
+        return ()
+    if topology is None:
+        return (Survey.of(state),)
+    requests: list[Request] = []
+    for each in state.passes:
+        node = topology.by_id.get(each.node)
+        replica = topology.by_id.get(each.replica.id) if each.replica else None
+        if each.slots and node and node.serving:
+            requests.append(ScanPage(each, node, replica))
+    if awkward := state.dropped | topology.open:
+        listable = (_unassigned(state) & awkward) - state.oversized - topology.disputed
+        for node in topology.primaries:
+            if node.serving and (slots := listable & node.owned):
+                batch = SlotSet.of(itertools.islice(slots, _slot_reads.MAX_LISTED_SLOTS))
+                others = tuple(other for other in topology.primaries if other is not node)
+                requests.append(ReadSlots(batch, node, others))
+    if state.survey_due or not requests or not all(each.slots for each in state.passes):
+        requests.insert(0, Survey.of(state))
+    return tuple(requests)
+
+
+def advance(state: ScanState, observation: Observation) -> ScanState:
+    """The state after `observation`. It holds once `keys_of(state, observation)` are handled.
+
+    Credit only grows. Raises `StallError` for a cursor that did not move.
+    """
+    return absorb(state, observation)[0]
+
+
+def keys_of(state: ScanState, observation: Observation) -> list[bytes]:
+    """The keys to deliver for `observation`, given the state before it."""
+    return absorb(state, observation)[1]
+
+
+def absorb(state: ScanState, observation: Observation) -> tuple[ScanState, list[bytes]]:
+    """`advance` and `keys_of` in one."""
+    match observation:
+        case PageScanned():
+            return _after_page(state, observation)
+        case SlotsRead():
+            return _after_slot_read(state, observation)
+        case Surveyed(request, topology) if topology.nodes:
+            return _begin_passes(_after_survey(state, request, topology), topology), []
+        case Failed(ScanPage(of=Pass(replica=replica, node=node))) if replica:
+            current = _pass_on(state, node)
+            return _leave_replica(state, current) if current else state, []
+        case Failed() | Surveyed():
+            return attrs.evolve(state, survey_due=True), []
+        case Abandoned():
+            return attrs.evolve(state, slots=state.slots.skip(state.remaining), passes=()), []
+        case _:
+            assert_never(observation)
+
+
+def _after_page(state: ScanState, page: PageScanned) -> tuple[ScanState, list[bytes]]:
+    sent, witness = page.request.of, page.witness
+    current = _pass_on(state, sent.node)
+    if not current or not current.slots or _bookmark(current) != _bookmark(sent):
+        return state, []  # The pass was given up while this page was on its way.
+    check = check_epoch(current, witness)
+    if check is EpochCheck.VOID:
+        return _replace(state, _passes.void(current)), []
+    if not witness.ok:
+        return attrs.evolve(state, survey_due=True), []  # The same cursor can be sent again.
+    if not _passes.replica_is_sound(current, page.replica):
+        return _leave_replica(state, current), []
+    if page.cursor == sent.cursor != "0":
+        raise StallError(
+            f"{page.request.node.address} answers SCAN with the cursor that it was given, so the "
+            "scan would never end; if that is a proxy, scan the servers behind it",
+            state,
+        )
+    if not _passes.keeps_slot_order(page):
+        forgotten = attrs.evolve(current, slots=NO_SLOTS, read=NO_SLOTS)
+        return attrs.evolve(_replace(state, forgotten), trust_cursors=False), []
+
+    turned = _passes.turn_page(current, page)
+    kept = current.slots & (turned.slots | turned.read)
+    state = _replace(state, turned)
+    if kept != current.slots or check is EpochCheck.SURVEY:
+        state = attrs.evolve(state, dropped=state.dropped | (current.slots - kept), survey_due=True)
+    # On a quiet node every key belongs to the pass, and none needs to be hashed.
+    if (witness.owned | witness.marked) & _passes.covered(page) & state.filter.slots <= kept:
+        return state, page.keys
+    return state, [key for key in page.keys if key_slot(key) in kept]
+
+
+def _after_slot_read(state: ScanState, read: SlotsRead) -> tuple[ScanState, list[bytes]]:
+    whole = _slot_reads.settle(read, state.filter)
+    credit = SlotSet.of(whole) & _unassigned(state)
+    after = attrs.evolve(
+        state,
+        slots=state.slots.credit(credit),
+        dropped=state.dropped - credit,
+        oversized=state.oversized | read.oversized,
+        survey_due=state.survey_due or credit != read.request.slots,
+    )
+    return after, [key for slot in credit for key in whole[slot]]
+
+
+def _after_survey(state: ScanState, survey: Survey, topology: Topology) -> ScanState:
+    credit = dropped = distrusted = NO_SLOTS
+    passes = []
+    for each in state.passes:
+        doubtful = topology.open | topology.disputed | topology.claimed_outside(each.shard)
+        confirmed = each.read & survey.confirms
+        credit |= confirmed - doubtful
+        dropped |= confirmed & doubtful
+        slots = each.slots
+        if _is_superseded(each, topology):
+            slots = NO_SLOTS
+        elif each.replica and each.replica.id not in topology.by_id:
+            slots, distrusted = NO_SLOTS, distrusted | slots
+        dropped |= slots & doubtful
+        rest = attrs.evolve(each, slots=slots - doubtful, read=each.read - confirmed)
+        if rest.slots or rest.read:
+            passes.append(rest)
+    return attrs.evolve(
+        state,
+        slots=state.slots.credit(credit),
+        passes=tuple(passes),
+        dropped=(state.dropped | dropped) - credit,
+        replica_slots=state.replica_slots - distrusted,
+        survey_due=False,
+        origin=origin_of(topology),
+    )
+
+
+def _is_superseded(current: Pass, topology: Topology) -> bool:
+    """Whether the pass's node has restarted, stepped down, or been replaced while it is away."""
+    node = topology.by_id.get(current.node)
+    if node and check_epoch(current, node) is EpochCheck.VOID:
+        return True
+    away = node is None or not node.ok
+    return away and bool(current.slots & topology.claimed_outside(frozenset([current.node])))
+
+
+def _begin_passes(state: ScanState, topology: Topology) -> ScanState:
+    listed_instead = state.dropped - state.oversized
+    free = _unassigned(state) - listed_instead - topology.open - topology.disputed
+    busy = {each.node for each in state.passes}
+    begun = tuple(
+        _passes.begin(state, topology, node, slots)
+        for node in topology.primaries
+        if node.id not in busy and (slots := free & node.held)
+    )
+    return attrs.evolve(state, passes=state.passes + begun)
+
+
+def _leave_replica(state: ScanState, current: Pass) -> ScanState:
+    state = attrs.evolve(state, replica_slots=state.replica_slots - current.slots)
+    return _replace(state, _passes.void(current))
+
+
+def _unassigned(state: ScanState) -> SlotSet:
+    return state.remaining - SlotSet.union(each.slots | each.read for each in state.passes)
+
+
+def _bookmark(current: Pass) -> object:
+    return current.process, current.replica, current.slot_cursors, current.cursor
+
+
+def _pass_on(state: ScanState, node: str) -> Pass | None:
+    return next((each for each in state.passes if each.node == node), None)
+
+
+def _replace(state: ScanState, new: Pass) -> ScanState:
+    passes = tuple(new if each.node == new.node else each for each in state.passes)
+    return attrs.evolve(state, passes=passes)

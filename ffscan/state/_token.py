@@ -1,0 +1,129 @@
+"""A state as text: `ffs<version>.` and then URL-safe base64 of a checksum and deflated JSON.
+
+Tokens outlive releases. Never change what a version means: add one, and keep reading the old.
+"""
+
+import base64
+import hashlib
+import json
+import re
+import zlib
+from typing import Any
+
+import attrs
+
+from ffscan._errors import TokenError
+from ffscan.state._filter import KeyFilter
+from ffscan.state._model import Origin, Pass, Replica, ScanState
+from ffscan.state._slots import ALL_SLOTS, Slots, SlotSet
+
+VERSION = 1
+MAX_TOKEN_LENGTH = 1 << 20
+_MAX_JSON_BYTES = 16 << 20
+_CHECKSUM_BYTES = 6
+
+
+def encode(state: ScanState) -> str:
+    match, origin = state.filter.match, state.origin
+    sets = state.slots.done, state.gaps, state.dropped, state.oversized, state.replica_slots
+    fields = [
+        None if match is None else match.decode("latin-1"),
+        state.filter.type,
+        [_hex(slots) for slots in sets],
+        [_pass_fields(each) for each in state.passes],
+        state.trust_cursors,
+        state.survey_due,
+        origin and [origin.cluster, origin.db, sorted(origin.ids)],
+    ]
+    return _seal(zlib.compress(json.dumps(fields, separators=(",", ":")).encode()))
+
+
+def decode(token: str) -> ScanState:
+    if not isinstance(token, str):
+        raise TokenError(f"a scan token is text, not {type(token).__name__}")
+    if len(token) > MAX_TOKEN_LENGTH:
+        raise _refusal(f"is oversized (over {MAX_TOKEN_LENGTH:,} characters)")
+    token = token.strip()
+    parts = re.fullmatch(r"ffs([1-9][0-9]{0,5})\.(.*)", token, re.DOTALL)
+    if not parts:
+        raise _refusal("does not start like one, so it is cut short, altered or something else")
+    if int(parts[1]) > VERSION:
+        raise TokenError(
+            f"the scan token has format version {parts[1]}, from a newer ffscan; "
+            "upgrade ffscan, or start a new scan"
+        )
+    try:
+        body = base64.urlsafe_b64decode(parts[2] + "==")[_CHECKSUM_BYTES:]
+        if _seal(body) != token:
+            raise ValueError("checksum")
+        return _state(*json.loads(zlib.decompressobj().decompress(body, _MAX_JSON_BYTES)))
+    except (ValueError, TypeError, AttributeError, RecursionError, zlib.error):
+        raise _refusal("is cut short or altered") from None
+
+
+def _refusal(reason: str) -> TokenError:
+    return TokenError(f"the scan token {reason}; use an intact copy, or start a new scan")
+
+
+def _seal(body: bytes) -> str:
+    checksum = hashlib.blake2b(body, digest_size=_CHECKSUM_BYTES).digest()
+    return f"ffs{VERSION}." + base64.urlsafe_b64encode(checksum + body).decode().rstrip("=")
+
+
+def _hex(slots: SlotSet) -> str:
+    return f"{slots.bits:x}"
+
+
+def _slots(digits: str) -> SlotSet:
+    return SlotSet(int(digits, 16)) & ALL_SLOTS
+
+
+def _pass_fields(each: Pass) -> list[Any]:
+    return [
+        each.node,
+        each.process,
+        each.epoch,
+        _hex(each.slots),
+        each.cursor,
+        _hex(each.read),
+        sorted(each.shard),
+        each.slot_cursors,
+        each.replica and attrs.astuple(each.replica),
+    ]
+
+
+def _pass(*fields: Any) -> Pass:
+    node, process, epoch, slots, cursor, read, shard, slot_cursors, replica = fields
+    if replica:
+        replica_id, replica_process, offset = replica
+        replica = Replica(id=replica_id, process=replica_process, offset=offset)
+    return Pass(
+        node=node,
+        process=process,
+        epoch=epoch,
+        slots=_slots(slots),
+        cursor=cursor,
+        read=_slots(read),
+        shard=frozenset(shard),
+        slot_cursors=slot_cursors,
+        replica=replica,
+    )
+
+
+def _state(*fields: Any) -> ScanState:
+    match, type_name, sets, passes, trust_cursors, survey_due, origin = fields
+    done, skipped, dropped, oversized, replica_slots = map(_slots, sets)
+    if origin:
+        cluster, db, ids = origin
+        origin = Origin(cluster=cluster, db=db, ids=frozenset(ids))
+    return ScanState(
+        filter=KeyFilter(None if match is None else match.encode("latin-1"), type_name),
+        slots=Slots(done, skipped),
+        passes=tuple(_pass(*each) for each in passes),
+        dropped=dropped,
+        oversized=oversized,
+        replica_slots=replica_slots,
+        trust_cursors=trust_cursors,
+        survey_due=survey_due,
+        origin=origin,
+    )

@@ -1,0 +1,99 @@
+"""What nodes say about themselves, and what follows from hearing all of them."""
+
+import functools
+from collections.abc import Sequence
+
+import attrs
+
+from ffscan.state._slots import NO_SLOTS, SlotSet
+
+
+@attrs.frozen(kw_only=True)
+class Node:
+    """One node's word about itself at one moment. What others say of it is never trusted.
+
+    A standalone server is a primary that owns every slot.
+    """
+
+    id: str
+    address: str = ""
+    process: str
+    """Its `run_id`. A cursor means nothing to any other process."""
+    epoch: int = 0
+    ok: bool = True
+    """False if it may have been deposed: it is cut off from the majority, or has just started."""
+    owned: SlotSet = NO_SLOTS
+    migrating: SlotSet = NO_SLOTS
+    importing: SlotSet = NO_SLOTS
+    slot_cursors: bool = False
+    """Whether its version visits slots in rising order and keeps the slot in the cursor."""
+    follows: str | None = None
+    """A replica's primary. None on a primary."""
+    mirrored: SlotSet = NO_SLOTS
+    """The slots that a linked and synced replica believes its primary to own."""
+    offset: int = 0
+    """Its position in the replication stream."""
+
+    @property
+    def serving(self) -> bool:
+        """Whether it is a primary whose claims count."""
+        return self.follows is None and self.ok
+
+    @property
+    def marked(self) -> SlotSet:
+        return self.migrating | self.importing
+
+    @property
+    def held(self) -> SlotSet:
+        """The slots whose keys are all here, as far as this node knows."""
+        return self.owned - self.marked if self.serving else NO_SLOTS
+
+
+@attrs.frozen(slots=False)
+class Topology:
+    """The result of a survey: every node that answered."""
+
+    nodes: Sequence[Node]
+    cluster: bool = attrs.field(default=True, kw_only=True)
+    db: int = attrs.field(default=0, kw_only=True)
+
+    @functools.cached_property
+    def by_id(self) -> dict[str, Node]:
+        return {node.id: node for node in self.nodes}
+
+    @functools.cached_property
+    def primaries(self) -> tuple[Node, ...]:
+        return tuple(node for node in self.nodes if node.follows is None)
+
+    @functools.cached_property
+    def claimed(self) -> SlotSet:
+        """The slots that some primary owns."""
+        return SlotSet.union(node.owned for node in self.primaries)
+
+    @functools.cached_property
+    def open(self) -> SlotSet:
+        """The slots whose keys may be spread over several primaries."""
+        return SlotSet.union(node.marked for node in self.primaries)
+
+    @functools.cached_property
+    def disputed(self) -> SlotSet:
+        """The slots that cannot be read until the cluster settles.
+
+        Either two primaries claim the slot, or a replica has a mark on it and its own primary,
+        which would list the keys behind that mark, is silent.
+        """
+        seen = disputed = NO_SLOTS
+        for node in self.nodes:
+            if node.serving:
+                disputed |= seen & node.owned
+                seen |= node.owned
+            elif node.follows is not None and node.follows not in self.by_id:
+                disputed |= node.marked
+        return disputed
+
+    def replicas(self, primary: str) -> list[Node]:
+        return [node for node in self.nodes if node.follows == primary]
+
+    def claimed_outside(self, shard: frozenset[str]) -> SlotSet:
+        """The slots that a serving primary claims, other than the nodes in `shard`."""
+        return SlotSet.union(n.owned for n in self.primaries if n.ok and n.id not in shard)
