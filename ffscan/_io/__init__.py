@@ -1,0 +1,1 @@
+"""Adapters: they connect, send, parse and translate errors, and decide nothing about scans."""

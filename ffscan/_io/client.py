@@ -1,0 +1,121 @@
+"""The client that users, scanners and scans share."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import Any, Unpack
+
+from ffscan._errors import ConfigError
+from ffscan._io.connection import Command, pack
+from ffscan._io.discovery import Discovery
+from ffscan._io.endpoint import Access, Endpoint, parse_endpoint
+from ffscan._io.nodes import Nodes
+from ffscan._io.router import Answer, Router
+from ffscan._tasks import background, open_nursery
+from ffscan.state import key_slot
+
+PATIENCE = 30.0
+"""Seconds to wait out a fault. A failover at the default node timeout takes about 20."""
+
+_KEY_POSITION = {
+    **dict.fromkeys([b"EVAL", b"EVALSHA", b"EVAL_RO", b"EVALSHA_RO", b"FCALL", b"FCALL_RO"], 3),
+    **dict.fromkeys([b"OBJECT", b"MEMORY", b"XINFO", b"XGROUP", b"BITOP"], 2),
+}
+# These would change, or hold up, a connection that other tasks are using.
+_UNSHAREABLE = frozenset(
+    b"ASKING AUTH BLMOVE BLMPOP BLPOP BRPOP BRPOPLPUSH BZMPOP BZPOPMAX BZPOPMIN DISCARD EXEC HELLO "
+    b"MONITOR MULTI PSUBSCRIBE PSYNC PUNSUBSCRIBE QUIT READONLY RESET SELECT SSUBSCRIBE SUBSCRIBE "
+    b"SUNSUBSCRIBE SYNC UNSUBSCRIBE WAIT WAITAOF WATCH".split()
+)
+
+
+class Client:
+    """A standalone server or a whole cluster. Get one from `connect` or a scanner's context.
+
+    Commands of all tasks are coalesced into one pipeline per node, and replies are raw bytes. A
+    command goes to the owner of its first key, or of `key` if that is given. It is sent again only
+    if it cannot have run. One that was cancelled, or lost its connection, may still have run.
+    """
+
+    def __init__(self, nodes: Nodes, discovery: Discovery, router: Router) -> None:
+        self._nodes, self._discovery, self._router = nodes, discovery, router
+
+    async def execute(
+        self, *command: bytes | str | int | float, key: bytes | str | None = None
+    ) -> Any:
+        """Send one command and return its reply. An error reply raises `ServerError`."""
+        return (await self._router.send(_route(command, key), [command])).checked()[0]
+
+    async def pipeline(self, commands: Iterable[Command]) -> list[Any]:
+        """Send commands for any keys and return their replies. Raises the first error, if any.
+
+        The others run all the same, and a redirect can change the order in which they do.
+        """
+        commands = list(commands)
+        keys = [_route(command) for command in commands]
+        groups: dict[int, list[int]] = {}
+        for i, key in enumerate(keys):
+            groups.setdefault(key_slot(key) if self._nodes.cluster else 0, []).append(i)
+        values: list[Any] = [None] * len(commands)
+
+        async def send(group: list[int]) -> None:
+            answer = await self._router.send(keys[group[0]], [commands[i] for i in group])
+            for i, value in zip(group, answer.values, strict=True):
+                values[i] = value
+
+        pack(commands)  # Refuse a bad argument before anything is sent.
+        async with open_nursery() as nursery:
+            for group in groups.values():
+                nursery.start_soon(send, group)
+        return Answer(values).checked()
+
+    async def eval(
+        self, script: bytes | str, keys: Sequence[bytes | str] = (), args: Command = ()
+    ) -> Any:
+        """Run a Lua script on the node that owns `keys`, loading it there if need be."""
+        if isinstance(keys, bytes | str) or isinstance(args, bytes | str):
+            raise ConfigError("keys and args must be lists, even of one item")
+        key = _bytes(keys[0]) if keys else b""
+        answer = await self._router.evaluate(key, _bytes(script), [(len(keys), *keys, *args)])
+        return answer.checked()[0]
+
+
+@contextlib.asynccontextmanager
+async def connect(url: str, **access: Unpack[Access]) -> AsyncIterator[Client]:
+    """Connect to the standalone server or the cluster behind `url`.
+
+    Raises within seconds if it is unreachable or turns us away. Leaving the block closes every
+    socket and ends every thread, also while a server hangs.
+    """
+    async with open_client(parse_endpoint(url, **access), PATIENCE) as client:
+        yield client
+
+
+@contextlib.asynccontextmanager
+async def open_client(endpoint: Endpoint, patience: float) -> AsyncIterator[Client]:
+    with contextlib.closing(Nodes(endpoint)) as nodes:
+        discovery = Discovery(nodes)
+        await discovery.start()
+        async with background() as nursery:
+            yield Client(nodes, discovery, Router(endpoint, discovery, nursery, patience))
+
+
+def _route(command: Command, key: bytes | str | None = None) -> bytes:
+    if isinstance(command, bytes | str) or not command or b" " in (name := _bytes(command[0])):
+        raise ConfigError('give each word of a command by itself, as in ("HGET", key, field)')
+    name = name.upper()
+    words = (
+        {_bytes(word).upper() for word in command[1:6]}
+        if name[:5] in (b"XREAD", b"CLIEN")
+        else set()
+    )
+    if name in _UNSHAREABLE or words & {b"BLOCK", b"REPLY"}:
+        raise ConfigError(
+            f"{name.decode()} would block or change a connection that all tasks share; "
+            "use a script for atomic steps, or a redis-py client of your own"
+        )
+    position = _KEY_POSITION.get(name, 1)
+    return _bytes(key if key is not None else command[position] if len(command) > position else b"")
+
+
+def _bytes(value: object) -> bytes:
+    return value if isinstance(value, bytes) else str(value).encode()

@@ -1,0 +1,228 @@
+"""One socket to one node, worked from a thread. It never sends anything twice."""
+
+import contextlib
+import functools
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import hiredis
+import redis
+import trio
+
+from ffscan._errors import AccessError, ConfigError, Error
+from ffscan._io import faults
+from ffscan._io.endpoint import Endpoint, split_address
+
+Command = Sequence[bytes | str | int | float]
+
+_CONNECT_TIMEOUT = 3.0
+_IDLE = 0.05
+"""Seconds of silence after which the server may have hung up unnoticed."""
+
+
+def pack(commands: Sequence[Command]) -> list[bytes]:
+    try:
+        return [hiredis.pack_command(tuple(command)) for command in commands]  # type: ignore[arg-type]
+    except (TypeError, UnicodeError):
+        raise ConfigError("a command's parts must be bytes, UTF-8 text or numbers") from None
+
+
+@attrs.frozen
+class Replies:
+    values: list[Any]
+    """One per command, in bytes. An error reply is a `ServerError` here, and is not raised."""
+    socket: str
+    """Names the socket that they came over, and with it one server process."""
+
+
+class Connection:
+    """Connects on demand. Whoever holds a cursor must compare `Replies.socket`, or the process."""
+
+    def __init__(self, endpoint: Endpoint, address: str) -> None:
+        self.address = address
+        self._endpoint = endpoint
+        self._turn = trio.StrictFIFOLock()
+        self._link: _Link | None = None
+
+    async def exchange(self, packed: bytes, count: int) -> Replies:
+        """Send packed commands and read `count` replies, in one trip to a thread.
+
+        Cancelling hangs up, which ends the thread at once. The commands may still run.
+        """
+        async with self._turn:
+            if self._link is None or self._link.has_gone_stale():
+                self.close()
+                self._link = _Link(self._endpoint, self.address)
+            link = self._link
+            try:
+                values = await trio.to_thread.run_sync(
+                    link.exchange, packed, count, abandon_on_cancel=True, limiter=link.thread
+                )
+            except BaseException:
+                self.close()
+                # A name lookup cannot be interrupted. That thread cleans up after itself.
+                with trio.move_on_after(0.25, shield=True):
+                    async with link.thread:
+                        pass
+                raise
+            return Replies(values, link.name)
+
+    async def ask(self, *commands: Command) -> Replies:
+        return await self.exchange(b"".join(pack(commands)), len(commands))
+
+    def close(self) -> None:
+        if self._link:
+            self._link.hang_up()
+            self._link = None
+
+
+class _Link(redis.Connection):
+    """redis-py's connection, on a socket that another thread can interrupt at any stage.
+
+    redis-py logs in. Replies are then read with hiredis alone, which is faster and keeps in
+    step with the server after any error reply.
+    """
+
+    def __init__(self, endpoint: Endpoint, address: str) -> None:
+        super().__init__(
+            db=endpoint.db, protocol=2, driver_info=None, socket_timeout=endpoint.timeout
+        )  # type: ignore[no-untyped-call]
+        self.name = uuid.uuid4().hex
+        self.thread = trio.CapacityLimiter(1)
+        self._endpoint, self._address = endpoint, address
+        self._replies = hiredis.Reader(
+            replyError=functools.partial(faults.from_reply, address), notEnoughData=...
+        )
+        self._stream: socket.socket | None = None
+        self._last_used = time.monotonic()
+        self._guard = threading.Lock()  # for the three below
+        self._twin: socket.socket | None = None
+        self._working = self._hung_up = False
+
+    def has_gone_stale(self) -> bool:
+        """Whether the server has closed an idle socket, as its `timeout` setting makes it."""
+        if self._twin is None or time.monotonic() - self._last_used < _IDLE:
+            return False
+        try:
+            self._twin.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    def hang_up(self) -> None:
+        with self._guard:
+            self._hung_up = True
+            if self._twin:
+                with contextlib.suppress(OSError):
+                    self._twin.shutdown(socket.SHUT_RDWR)
+                self._twin.close()
+            if not self._working:
+                self.disconnect()  # type: ignore[no-untyped-call]
+
+    def exchange(self, packed: bytes, count: int) -> list[Any]:
+        sent = False
+        with self._guard:
+            self._working = True
+        try:
+            stream = self._stream or self._log_in()
+            sent = True
+            stream.sendall(packed)
+            return self._read(stream.recv, count)
+        except (OSError, UnicodeError, redis.RedisError, hiredis.HiredisError) as error:
+            tls, db = bool(self._endpoint.tls), self._endpoint.db
+            failure: Error = faults.from_exception(self._address, error, sent=sent, tls=tls, db=db)
+        finally:
+            self._last_used = time.monotonic()
+            with self._guard:
+                self._working = False
+                if self._hung_up:
+                    self.disconnect()  # type: ignore[no-untyped-call]
+        raise failure  # Out here it is chained to nothing that could quote a password.
+
+    def _read(self, receive: Callable[[int], bytes], count: int) -> list[Any]:
+        values: list[Any] = []
+        while len(values) < count:
+            if not (data := receive(1 << 18)):
+                # A server that turns a client away says why before it hangs up.
+                raise (
+                    values[-1]
+                    if values and isinstance(values[-1], AccessError)
+                    else BrokenPipeError
+                )
+            self._replies.feed(data)
+            while (value := self._replies.gets()) is not ...:
+                values.append(value)
+        return values
+
+    def _log_in(self) -> socket.socket:
+        try:
+            credentials = self._endpoint.credentials()
+        except Exception as error:
+            # What a provider raises may hold the secret, so only ffscan's own words are shown.
+            reason = error if isinstance(error, Error) else type(error).__name__
+            raise AccessError(
+                f"cannot get the credentials for {self._address}: {reason}",
+                code=faults.UNREACHABLE,
+                node=self._address,
+            ) from None
+        if credentials:
+            self.credential_provider = _Fixed(credentials)
+        self.connect()  # type: ignore[no-untyped-call]
+        assert self._stream
+        return self._stream
+
+    def _connect(self) -> socket.socket:
+        endpoint = self._endpoint
+        if self._address.startswith("/"):
+            stream = self._dial([(socket.AF_UNIX, self._address)])
+        else:
+            host, port = split_address(self._address)
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            stream = self._dial([(family, target) for family, *_, target in found])
+            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if endpoint.tls:
+                with stream:
+                    name = endpoint.server_name or host
+                    stream = endpoint.tls.wrap_socket(stream, server_hostname=name)
+        stream.settimeout(endpoint.timeout)
+        self._stream = stream
+        return stream
+
+    def _dial(self, targets: list[tuple[socket.AddressFamily, Any]]) -> socket.socket:
+        (family, target), *others = targets
+        try:
+            with contextlib.ExitStack() as unless_connected:
+                stream = unless_connected.enter_context(socket.socket(family))
+                self._keep_twin(stream)
+                stream.settimeout(min(_CONNECT_TIMEOUT, self._endpoint.timeout))
+                stream.connect(target)
+                unless_connected.pop_all()
+        except OSError:
+            if others:
+                return self._dial(others)
+            raise
+        return stream
+
+    def _keep_twin(self, stream: socket.socket) -> None:
+        """Keep a second descriptor: shutting it down wakes this thread, where closing would not."""
+        with self._guard:
+            if self._hung_up:
+                raise ConnectionAbortedError
+            if self._twin:
+                self._twin.close()
+            self._twin = stream.dup()
+            self._twin.setblocking(False)
+
+
+class _Fixed(redis.CredentialProvider):
+    def __init__(self, credentials: Any) -> None:
+        self._credentials = credentials
+
+    def get_credentials(self) -> Any:
+        return self._credentials

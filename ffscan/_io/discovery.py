@@ -1,0 +1,220 @@
+"""Finding out what is behind a URL, and hearing from every node of it."""
+
+from collections.abc import Iterable, Mapping
+
+import attrs
+import trio
+
+from ffscan._errors import AccessError, NodeError, ServerError
+from ffscan._io.faults import LOST, UNREACHABLE
+from ffscan._io.greeting import introduce
+from ffscan._io.nodes import Nodes
+from ffscan._io.replies import Peer, last_heard, parse_peers
+from ffscan._tasks import open_nursery
+from ffscan.state import Node, SlotSet, Topology
+
+_WAIT_FOR_FAILED = 0.25
+"""Seconds for a node that the cluster has declared failed. It may yet have something to say."""
+_MAP_CURE = "make it announce a reachable one, or translate it with address_map (--map)"
+
+
+@attrs.frozen
+class Absentee:
+    """A node that is listed, and did not answer."""
+
+    peer: Peer
+    error: NodeError
+
+
+@attrs.frozen
+class View:
+    topology: Topology
+    absent: Mapping[str, Absentee] = attrs.field(factory=dict)
+
+    def awaited(self, *, hopeless_too: bool) -> SlotSet:
+        """The slots of absent primaries. Hopeless is one that has failed and has no replica."""
+        return SlotSet.union(
+            each.peer.slots
+            for id, each in self.absent.items()
+            if hopeless_too or "fail" not in each.peer.flags or self.topology.replicas(id)
+        )
+
+    def owner(self, slot: int) -> str:
+        """The best address to try for `slot`."""
+        owners = [node for node in self.topology.primaries if slot in node.owned]
+        if owners:
+            return max(owners, key=lambda node: (node.ok, node.epoch)).address
+        away = (each.error.node for each in self.absent.values() if slot in each.peer.slots)
+        return next(filter(None, away), self.topology.nodes[0].address)
+
+
+class Discovery:
+    """Seeds are for introductions only: a load balancer's may be another node every time."""
+
+    view: View
+
+    def __init__(self, nodes: Nodes) -> None:
+        self._nodes = nodes
+        self._endpoint = nodes.endpoint
+        self._seed = ""
+        self._known: set[tuple[Peer, tuple[str, ...]]] = set()
+        self._one_at_a_time = trio.Lock()
+
+    async def start(self) -> None:
+        """Raises at once, and with the cure, if the deployment cannot be used."""
+        self._seed, listing = await self._greet()
+        self._nodes.cluster = listing is not None
+        if listing is not None:
+            self._known = self._listed(self._seed, listing)
+        try:
+            view = await self.survey()
+        except NodeError as error:
+            if (
+                listing is None
+                or error.code not in (UNREACHABLE, LOST)
+                or isinstance(error, AccessError)
+            ):
+                raise
+            raise self._misannounced(error) from None
+        await self._check_announcements(view)
+
+    async def survey(self) -> View:
+        """Ask every node about itself. Raises if none answers, or if a primary shuts us out."""
+        async with self._one_at_a_time:
+            if not self._nodes.cluster:
+                witness = (await self._nodes.witnessed(self._seed)).witness
+                self.view = View(Topology([witness], cluster=False, db=self._endpoint.db))
+                return self.view
+            try:
+                self.view = await self._call_the_roll()
+            except NodeError:
+                seed, listing = await self._greet()
+                self._known |= self._listed(seed, listing or b"")
+                self.view = await self._call_the_roll()
+            return self.view
+
+    async def _call_the_roll(self) -> View:
+        heard: dict[str, Node] = {}
+        errors: dict[str, NodeError] = {}
+        listed: set[tuple[Peer, tuple[str, ...]]] = set()
+        called: set[tuple[str, tuple[str, ...]]] = set()
+
+        def call(entries: Iterable[tuple[Peer, tuple[str, ...]]]) -> None:
+            for peer, addresses in sorted(entries, key=lambda each: "fail" not in each[0].flags):
+                if (peer.id, addresses) not in called:
+                    called.add((peer.id, addresses))
+                    nursery.start_soon(hear, peer, addresses)
+
+        async def hear(peer: Peer, addresses: tuple[str, ...]) -> None:
+            try:
+                heard[peer.id], listing = await self._hear(peer, addresses)
+            except NodeError as error:
+                errors[peer.id] = error
+            else:
+                news = self._listed(heard[peer.id].address, listing) - listed
+                listed.update(news)
+                call(news)
+
+        async with open_nursery() as nursery:
+            call(self._known)
+        # Where lists differ, the entry with the most slots and the worst news stands for a node.
+        ranked = sorted((peer for peer, _ in listed or self._known), key=_gravity)
+        absent = {p.id: Absentee(p, errors[p.id]) for p in ranked if p.id not in heard}
+        for each in sorted(
+            absent.values(), key=lambda each: not isinstance(each.error, AccessError)
+        ):
+            if not heard or (each.peer.slots and isinstance(each.error, AccessError)):
+                raise each.error
+        self._known = listed
+        self._nodes.close(keep={node.address for node in heard.values()})
+        in_order = sorted(heard.values(), key=lambda node: (node.owned.lowest, node.id))
+        return View(Topology(in_order, db=self._endpoint.db), absent)
+
+    async def _hear(self, peer: Peer, addresses: tuple[str, ...]) -> tuple[Node, bytes]:
+        errors = []
+        for address in sorted(addresses, key=lambda each: not self._nodes.is_open(each)):
+            problem = "it does not answer; check that it is running"
+            with trio.move_on_after(
+                _WAIT_FOR_FAILED if "fail" in peer.flags else self._endpoint.timeout
+            ):
+                try:
+                    said = await self._nodes.witnessed(address, replication=True)
+                except NodeError as error:
+                    errors.append(error)
+                    continue
+                except ServerError as error:
+                    problem = f"what answers there is no cluster node ({error})"
+                else:
+                    if said.witness.id == peer.id:
+                        return said.witness, said.listing
+                    problem = f"another node than {peer.id[:8]} answers there"
+            errors.append(
+                NodeError(f"cannot reach {address}: {problem}", code=UNREACHABLE, node=address)
+            )
+        raise (
+            errors[0]
+            if errors
+            else NodeError(f"node {peer.id[:8]} has no address", code=UNREACHABLE)
+        )
+
+    def _listed(self, asked: str, listing: bytes) -> set[tuple[Peer, tuple[str, ...]]]:
+        """The nodes in a reply to CLUSTER NODES, each with the addresses to try for it."""
+
+        def addresses(peer: Peer) -> tuple[str, ...]:
+            if "myself" in peer.flags and not peer.hosts:
+                return (asked,)
+            return tuple(self._endpoint.locate(host, peer.port) for host in peer.hosts if peer.port)
+
+        return {(p, addresses(p)) for p in parse_peers(listing) if "handshake" not in p.flags}
+
+    async def _greet(self) -> tuple[str, bytes | None]:
+        """The first seed that answers, and its CLUSTER NODES unless it is no cluster."""
+        errors = []
+        for seed in self._endpoint.seeds:
+            try:
+                return seed, await introduce(self._nodes, seed)
+            except NodeError as error:
+                errors.append(error)
+        raise next((error for error in errors if isinstance(error, AccessError)), errors[0])
+
+    async def _check_announcements(self, view: View) -> None:
+        """Tell a primary that is down, and may be waited for, from one at a wrong address.
+
+        If the cluster keeps hearing from a node that we cannot reach, waiting is of no use.
+        """
+        pongs: dict[str, set[int]] = {}
+        with trio.move_on_after(4):
+            while suspects := [each for each in view.absent.values() if _may_be_alive(each)]:
+                for node in view.topology.nodes[:3]:
+                    try:
+                        listing = (await self._nodes.witnessed(node.address)).listing
+                    except NodeError:
+                        return
+                    for each in suspects:
+                        seen = pongs.setdefault(node.id + each.peer.id, set())
+                        seen.add(last_heard(listing).get(each.peer.id, 0))
+                        if len(seen) > 1 and each.peer.id in (await self.survey()).absent:
+                            raise self._misannounced(each.error)
+                await trio.sleep(0.2)
+                view = await self.survey()
+
+    def _misannounced(self, error: NodeError) -> NodeError:
+        cause = str(error).partition(";")[0]
+        return NodeError(
+            f"{cause}. The cluster announces that address; {_MAP_CURE}",
+            code=error.code,
+            node=error.node,
+        )
+
+
+def _gravity(peer: Peer) -> tuple[int, int]:
+    return len(peer.slots), ("fail" in peer.flags) * 2 + ("fail?" in peer.flags)
+
+
+def _may_be_alive(absentee: Absentee) -> bool:
+    peer = absentee.peer
+    return (
+        bool(peer.slots)
+        and not peer.flags & {"fail", "fail?"}
+        and absentee.error.code in (UNREACHABLE, LOST)
+    )

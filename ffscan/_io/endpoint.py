@@ -1,0 +1,227 @@
+"""Where to connect and as whom. A URL may hold a password, so no error here quotes from it."""
+
+import os
+import re
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol, TypedDict, Unpack
+from urllib.parse import unquote, unquote_to_bytes
+
+import attrs
+
+from ffscan import _checks
+from ffscan._errors import ConfigError
+from ffscan._text import suggest
+
+PASSWORD_VARIABLE = "FFSCAN_PASSWORD"
+_SCHEMES = ("redis", "rediss", "valkey", "valkeys", "unix")
+_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_server_name", "ssl_cert_reqs")
+_OPTIONS = ("db", "username", "password", "socket_timeout", *_TLS_OPTIONS)
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?", re.A)
+
+
+class CredentialProvider(Protocol):
+    """What redis-py's credential providers offer: `(password,)` or `(username, password)`."""
+
+    def get_credentials(self) -> tuple[str] | tuple[str, str]: ...
+
+
+class Access(TypedDict, total=False):
+    """What a URL cannot say. The first of the three password sources that is given wins."""
+
+    credential_provider: CredentialProvider | None
+    password_file: str | os.PathLike[str] | None
+    password: str | None
+    address_map: Mapping[str, str] | None
+
+
+@attrs.frozen(kw_only=True)
+class Endpoint:
+    """A parsed URL. An address is `host:port`, `[ipv6]:port` or a unix socket's path."""
+
+    seeds: tuple[str, ...]
+    db: int
+    timeout: float
+    tls: ssl.SSLContext | None
+    server_name: str | None
+    address_map: Mapping[str, str]
+    username: str | None
+    password: bytes | None = attrs.field(repr=False)
+    password_file: str | os.PathLike[str] | None
+    provider: CredentialProvider | None = attrs.field(repr=False)
+
+    def credentials(self) -> tuple[str | bytes, ...]:
+        """The arguments of AUTH, if any. Blocks: the provider or the file is asked every time."""
+        if self.provider:
+            return self.provider.get_credentials()
+        password = read_password(self.password_file) if self.password_file else self.password
+        if self.username:
+            return self.username, password or b""
+        return (password,) if password else ()
+
+    def locate(self, host: str, port: int) -> str:
+        """The address at which to reach a node that announces `host` and `port`."""
+        announced = join_address(host, port)
+        mapped = self.address_map.get(announced) or self.address_map.get(
+            announced.rsplit(":", 1)[0]
+        )
+        return join_address(*split_address(mapped, port)) if mapped else announced
+
+
+def parse_endpoint(url: str, **access: Unpack[Access]) -> Endpoint:
+    """Check a URL and the files that it names. Touches no network."""
+    if unknown := sorted(access.keys() - Access.__annotations__.keys()):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    scheme, userinfo, location, query = _split(url)
+    options = _options(query)
+    seeds: tuple[str, ...]
+    if scheme == "unix":
+        if not location.startswith("/"):
+            raise ConfigError("a unix URL needs an absolute path, as in unix:///run/valkey.sock")
+        seeds, db = (unquote(location),), options.get("db", "0")
+    else:
+        hosts, _, path = location.partition("/")
+        seeds, db = _seeds(hosts), options.get("db", path.rstrip("/") or "0")
+    if not re.fullmatch("[0-9]{1,9}", db):
+        raise ConfigError("the URL's database must be a number, as in redis://host:6379/0")
+    secure = scheme in ("rediss", "valkeys")
+    if not secure and options.keys() & set(_TLS_OPTIONS):
+        raise ConfigError("the URL has ssl_ options but no TLS; start it with rediss://")
+    username, _, in_url = userinfo.partition(":")
+    provider, password_file = access.get("credential_provider"), access.get("password_file")
+    if provider is not None and not hasattr(provider, "get_credentials"):
+        raise ConfigError("credential_provider must have a get_credentials method")
+    if not isinstance(given := access.get("password"), str | None):
+        raise ConfigError("password must be text")
+    if password_file:
+        read_password(password_file)
+    password = (
+        os.fsencode(given or "")
+        or unquote_to_bytes(in_url)
+        or options.get("password", "").encode()
+        or os.fsencode(os.environ.get(PASSWORD_VARIABLE, ""))
+    )
+    return Endpoint(
+        seeds=seeds,
+        db=int(db),
+        timeout=_timeout(options.get("socket_timeout", "5")),
+        tls=_tls_context(options) if secure else None,
+        server_name=options.get("ssl_server_name"),
+        address_map=_address_map(access.get("address_map") or {}),
+        username=unquote(username) or options.get("username"),
+        password=password or None,
+        password_file=password_file,
+        provider=provider,
+    )
+
+
+def is_postgres(url: object) -> bool:
+    return isinstance(url, str) and url.strip().lower().startswith(("postgresql://", "postgres://"))
+
+
+def read_password(path: str | os.PathLike[str]) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            password = file.read(1 << 16).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+    except (OSError, TypeError, ValueError) as error:
+        reason = getattr(error, "strerror", "not a path")
+        raise ConfigError(f"cannot read password_file ({reason}); check its path") from None
+    if not password:
+        raise ConfigError("password_file is empty; write the password into it")
+    return password
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str, default_port: int = 6379) -> tuple[str, int]:
+    parts = _ADDRESS.fullmatch(address)
+    if not parts or not 0 < (port := int(parts["port"] or default_port)) < 65536:
+        raise ConfigError(
+            "an address must be host, host:port or [ipv6]:port, with a port from 1 to 65535"
+        )
+    return parts["v6"] or parts["name"], port
+
+
+def _split(url: str) -> tuple[str, str, str, str]:
+    if is_postgres(url):
+        raise ConfigError(
+            "PostgreSQL has no keys or Redis indexes to scan, and only the suspension timeout "
+            "scanner runs on it; give a redis:// or valkey:// URL"
+        )
+    scheme, found, rest = url.strip().partition("://") if isinstance(url, str) else ("", "", "")
+    if not found or scheme.lower() not in _SCHEMES:
+        known = ", ".join(f"{name}://" for name in _SCHEMES)
+        raise ConfigError(f"the URL's scheme is missing or unknown; start it with one of {known}")
+    userinfo, _, rest = rest.rpartition("@")
+    if re.search("[/?#]", userinfo) or "#" in rest:
+        raise ConfigError(
+            "the URL has a stray /, ?, # or @; in a password or path, write them as "
+            f"%2F, %3F, %23 and %40, or pass the password in {PASSWORD_VARIABLE}"
+        )
+    location, _, query = rest.partition("?")
+    return scheme.lower(), userinfo, location, query
+
+
+def _seeds(hosts: str) -> tuple[str, ...]:
+    try:
+        return tuple(join_address(*split_address(host.strip())) for host in hosts.split(","))
+    except ConfigError as error:
+        raise ConfigError(f"the URL's host or port is wrong: {error}") from None
+
+
+def _options(query: str) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for pair in filter(None, query.split("&")):
+        name, _, value = pair.partition("=")
+        if name not in _OPTIONS:
+            # After a password, what looks like an option may be the rest of that password.
+            shown = "" if "password" in options else f" {name!r}"
+            raise ConfigError(f"the URL has an unknown option{shown}; {suggest(name, _OPTIONS)}")
+        options[name] = unquote(value)
+    return options
+
+
+def _timeout(text: str) -> float:
+    try:
+        _checks.seconds("socket_timeout", seconds := float(text))
+    except ValueError:
+        raise ConfigError("the URL's socket_timeout must be a number of seconds above 0") from None
+    return min(seconds, 86_400)
+
+
+def _tls_context(options: Mapping[str, str]) -> ssl.SSLContext:
+    verify = options.get("ssl_cert_reqs", "required").lower()
+    _checks.one_of("required", "none")("ssl_cert_reqs", verify)
+    if "ssl_keyfile" in options and "ssl_certfile" not in options:
+        raise ConfigError("the URL has ssl_keyfile but no certificate; add ssl_certfile")
+    files = "ssl_ca_certs"
+    try:
+        context = ssl.create_default_context(cafile=options.get(files))
+        if certificate := options.get("ssl_certfile"):
+            files = "ssl_certfile and ssl_keyfile"
+            # An empty password keeps OpenSSL from prompting for one.
+            context.load_cert_chain(certificate, options.get("ssl_keyfile"), password="")
+    except OSError as error:
+        reason = getattr(error, "reason", None) or error.strerror
+        raise ConfigError(
+            f"cannot load {files} ({reason}); give the path of an unencrypted PEM file"
+        ) from None
+    if verify == "none":
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+def _address_map(mapping: Mapping[str, str]) -> dict[str, str]:
+    try:
+        for announced, reachable in mapping.items():
+            split_address(announced)
+            split_address(reachable)
+    except (ConfigError, AttributeError, TypeError):
+        raise ConfigError(
+            "address_map must map announced addresses to reachable ones, each as host, "
+            f"host:port or [ipv6]:port, not {mapping!r}"
+        ) from None
+    return dict(mapping)

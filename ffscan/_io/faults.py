@@ -1,0 +1,135 @@
+"""Turning what went wrong into errors that say whose fault it is, and what to do about it."""
+
+import re
+import socket
+import ssl
+
+import hiredis
+import redis
+
+from ffscan._errors import AccessError, Error, NodeError, ServerError
+from ffscan._io.endpoint import PASSWORD_VARIABLE
+from ffscan._text import printable
+
+UNREACHABLE = "UNREACHABLE"
+"""The code of an error for commands that were never sent."""
+LOST = "LOST"
+"""The code of an error for commands that were sent and may have run."""
+
+_PASSING = {
+    "MOVED": "the cluster's nodes disagree about a slot",
+    "ASK": "the cluster's nodes disagree about a slot",
+    "TRYAGAIN": "wait for the slot's migration to finish",
+    "CLUSTERDOWN": "wait for the failover, or assign every slot",
+    "LOADING": "wait until it has loaded",
+    "BUSY": "wait for the script, or kill it",
+    "MASTERDOWN": "restore its link to its primary",
+    "READONLY": "connect to the primary",
+}
+_LASTING = {
+    "OOM": "free some memory or raise maxmemory",
+    "MISCONF": "see the server's log",
+    "NOREPLICAS": "bring its replicas back",
+}
+RETRYABLE = frozenset({UNREACHABLE, *_PASSING})
+"""Codes which prove that the command did not run, and that tend to go away."""
+
+_DENIED_IN_SCRIPT = re.compile("ERR (ACL failure in script|The user executing the script)")
+_PASSWORD_CURE = f"give the right one in the URL, in {PASSWORD_VARIABLE} or in a password file"
+
+
+class Redirect(NodeError):
+    """MOVED or ASK. `host` is empty when it is that of the node which answered."""
+
+    host: str
+    port: int
+
+
+def from_reply(node: str, text: str) -> ServerError:
+    """The error for an error reply from the node at address `node`."""
+    # Servers echo the arguments of an unknown command, and those may be secrets.
+    text = printable(text.partition(", with args beginning with")[0][:300]).rstrip(". ")
+    code = text.partition(" ")[0]
+    if code == "NOAUTH":
+        return AccessError(f"{node} needs a password; {_PASSWORD_CURE}", code=code, node=node)
+    if code == "NOPERM" or _DENIED_IN_SCRIPT.match(text):
+        return AccessError(
+            f"{node} denies this user: {text}; {_grant(text)}", code="NOPERM", node=node
+        )
+    if code == "DENIED":
+        return AccessError(f"{node} is in protected mode; give it a password", code=code, node=node)
+    cure = _PASSING.get(code) or _LASTING.get(code)
+    if "max number of clients" in text:
+        code, cure = UNREACHABLE, "raise maxclients"
+    if not cure:
+        return ServerError(text, code=code)
+    message = f"{node} answers {text}; {cure}"
+    if target := re.fullmatch(r"(?:MOVED|ASK) \d+ \[?(.*?)\]?:(\d+)", text):
+        redirect = Redirect(message, code=code, node=node)
+        redirect.host, redirect.port = target[1].strip("?"), int(target[2])
+        return redirect
+    return NodeError(message, code=code, node=node)
+
+
+def _grant(denial: str) -> str:
+    if command := re.search(r"run the '([^']+)' command", denial):
+        return f"grant +{command[1]}"
+    if "channel" in denial or "publish" in denial:
+        return "grant the channel (&name)"
+    if "key" in denial:
+        return "grant a key pattern (~pattern) that covers its keys"
+    if "database" in denial:
+        return "grant the database"
+    return "grant the commands that the script calls"
+
+
+def from_exception(node: str, error: Exception, *, sent: bool, tls: bool, db: int) -> Error:
+    """The error for an exception while connecting (`sent` is false) or waiting for replies.
+
+    Nothing that the server said during the handshake is quoted: it may echo the password.
+    """
+    text = str(error)
+    cause = error.__cause__ or error.__context__ if isinstance(error, redis.RedisError) else error
+    code = LOST if sent else UNREACHABLE
+
+    def refused(problem: str) -> Error:
+        return AccessError(f"{node} {problem}", code=code, node=node)
+
+    if isinstance(error, Error):
+        return error
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        named = "mismatch" in cause.verify_message
+        cure = "set ssl_server_name to a name in it" if named else "set ssl_ca_certs to its CA"
+        return refused(f"has a certificate that fails: {cause.verify_message.rstrip('.')}; {cure}")
+    if tls and re.search("CERTIFICATE_REQUIRED|UNKNOWN_CA|_CERTIFICATE|CERTIFICATE_", text):
+        return refused(
+            "wants a client certificate that it trusts; set ssl_certfile and ssl_keyfile"
+        )
+    if "without any password configured" in text or "no password is set" in text:
+        return refused(f"has no password; remove it from the URL and from {PASSWORD_VARIABLE}")
+    if isinstance(error, redis.AuthenticationError):
+        return refused(f"does not accept the user name or password; {_PASSWORD_CURE}")
+    if isinstance(error, redis.exceptions.NoPermissionError):
+        return refused(f"denies this user database {db}; grant +select and that database")
+    if isinstance(error, redis.ResponseError):
+        if "DB index" in text or "SELECT is not allowed" in text:
+            return refused(f"has no database {db}; correct the number in the URL")
+        return refused("refuses AUTH or SELECT; check the URL's password and database")
+    if isinstance(error, hiredis.ProtocolError | redis.InvalidResponse):
+        return refused("does not speak the Redis protocol; check the port and the URL's scheme")
+
+    other_scheme = "redis:// if it has no TLS" if tls else "rediss:// if it expects TLS"
+    if isinstance(cause, socket.gaierror | UnicodeError):
+        problem = "its name does not resolve; check the host"
+    elif isinstance(cause, ConnectionRefusedError | FileNotFoundError):
+        problem = "nothing listens there; check the address, and that the server is running"
+    elif isinstance(error, TimeoutError | redis.TimeoutError):
+        problem = f"it does not answer; check that it is running, or use {other_scheme}"
+    elif isinstance(cause, ssl.SSLError) and not sent:
+        problem = f"the TLS handshake failed ({cause.reason}); use {other_scheme}"
+    elif isinstance(cause, OSError) and not isinstance(cause, ConnectionError | ssl.SSLError):
+        problem = f"{cause.strerror}; check the address and the network"
+    else:
+        cure = "set ssl_certfile if it wants a client certificate" if tls else f"use {other_scheme}"
+        problem = f"it closed the connection; check that it is running, or {cure}"
+    return NodeError(f"cannot reach {node}: {problem}", code=code, node=node)

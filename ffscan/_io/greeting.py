@@ -1,0 +1,56 @@
+"""Telling a cluster from a standalone server or a proxy. A shard must never pass for the whole."""
+
+import logging
+
+from ffscan._errors import AccessError, ConfigError, NodeError
+from ffscan._io.nodes import Nodes
+from ffscan._io.replies import expect, info_field
+
+log = logging.getLogger("ffscan")
+
+
+async def introduce(nodes: Nodes, seed: str) -> bytes | None:
+    """The seed's reply to CLUSTER NODES, or None if it is to be used as one server."""
+    (listing,) = (await nodes.ask(seed, ("CLUSTER", "NODES"))).values
+    if isinstance(listing, bytes):
+        return listing
+    if isinstance(listing, NodeError) and listing.code != "NOPERM":
+        raise listing
+
+    # HELLO needs no permission. Should even that be hidden, a shard still redirects these keys.
+    probes = [("EXISTS", key) for key in ("a", "b", "c")]
+    replies = await nodes.ask(seed, ("HELLO", 2), ("INFO",))
+    hello, info = replies.values
+    said = dict(zip(hello[::2], hello[1::2], strict=False)) if isinstance(hello, list) else {}
+    info = info if isinstance(info, bytes) else b""
+    mode = (
+        expect(said.get(b"mode", b""), bytes).decode("latin-1")
+        or info_field(info, b"redis_mode")
+        or info_field(info, b"server_mode")
+    )
+    disabled = "cluster support disabled" in str(listing)
+    if not mode and not disabled:
+        answers = (await nodes.ask(seed, *probes)).values
+        if any(isinstance(answer, NodeError) for answer in answers):
+            mode = "cluster"
+    if mode == "sentinel":
+        raise ConfigError(f"{seed} is a Sentinel; give the address of the primary that it watches")
+    if isinstance(listing, AccessError) and mode != "standalone":
+        raise listing
+    if mode == "cluster" and not disabled:
+        raise AccessError(
+            f"{seed} is one node of a cluster but refuses CLUSTER NODES, so the rest cannot be "
+            "found; allow that command (+cluster|nodes)",
+            node=seed,
+        )
+    if not disabled and not isinstance(listing, AccessError):
+        log.warning(
+            "%s has no CLUSTER command, so it is taken for a proxy and used as one server: "
+            "a scan's guarantee is the proxy's",
+            seed,
+        )
+    if said.get(b"role") == b"replica" or info_field(info, b"role") == "slave":
+        log.warning("%s is a replica, and may lack keys that its primary has", seed)
+    if len(nodes.endpoint.seeds) > 1:
+        log.warning("%s is no cluster, so the URL's other addresses are not used", seed)
+    return None

@@ -1,0 +1,165 @@
+"""Parsing what nodes say about themselves and each other. A malformed reply raises."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import attrs
+
+from ffscan._errors import ServerError
+from ffscan._text import printable
+from ffscan.state import ALL_SLOTS, Node, SlotSet
+
+T = TypeVar("T")
+
+# id, address, flags, primary, (ping,) pong, epoch, (link,) slots
+_LINE = re.compile(rb"^(\w+) (\S+) (\S+) (\S+) -?\d+ (\d+) (\d+) \w+ ?(.*?)\r?$", re.MULTILINE)
+
+
+@attrs.frozen
+class Peer:
+    """A node as some node lists it. Good for finding it, and for nothing that earns credit."""
+
+    id: str
+    hosts: tuple[str, ...]
+    """Its announced host name and IP, as far as it has them."""
+    port: int
+    flags: frozenset[str]
+    follows: str | None
+    slots: SlotSet
+
+
+def expect(reply: Any, kind: type[T]) -> T:
+    """Return `reply` if it has this type. Raise it if it is an error."""
+    if isinstance(reply, kind):
+        return reply
+    if isinstance(reply, ServerError):
+        raise reply
+    raise _malformed(f"{type(reply).__name__} in place of {kind.__name__}")
+
+
+def parse_page(reply: Any) -> tuple[str, list[bytes]]:
+    """The cursor and the items of a reply to SCAN, SSCAN or ZSCAN. A cursor is opaque text."""
+    match expect(reply, list):
+        case [bytes(cursor), list(items)] if cursor:
+            return cursor.decode("latin-1"), items
+    raise _malformed("no cursor and keys")
+
+
+def info_field(info: bytes, name: bytes) -> str:
+    """One value from a reply to INFO, or "" if it is not there."""
+    _, found, rest = (b"\n" + info).partition(b"\n" + name + b":")
+    return printable(rest[: rest.find(b"\r")]) if found else ""
+
+
+def parse_peers(listing: bytes) -> set[Peer]:
+    return {
+        _peer(id, address, flags, follows, slots)
+        for id, address, flags, follows, _, _, slots in _LINE.findall(listing)
+    }
+
+
+def last_heard(listing: bytes) -> dict[str, int]:
+    """When, in milliseconds, the cluster last had a pong from each node."""
+    return {line[0].decode(): int(line[4]) for line in _LINE.findall(listing)}
+
+
+def parse_node(address: str, socket: str, listing: bytes, health: bytes, info: bytes) -> Node:
+    """A node's word about itself, from CLUSTER NODES, CLUSTER INFO and INFO.
+
+    Without INFO, the socket stands in for the process.
+    """
+    mark = listing.find(b" myself,")
+    line = _LINE.match(listing, listing.rfind(b"\n", 0, mark) + 1) if mark >= 0 else None
+    if not line:
+        raise _malformed("CLUSTER NODES without a line for the node itself")
+    node = _own_line(
+        address,
+        info_field(info, b"run_id") or socket,
+        info_field(info, b"valkey_version"),
+        info_field(info, b"redis_version"),
+        *line.group(1, 4, 6, 7),
+    )
+    if b"cluster_state:ok" not in health and not _only_lacks_coverage(parse_peers(listing)):
+        node = attrs.evolve(node, ok=False)
+    if b"# Replication" in info:
+        node = _with_replication(node, listing, info)
+    return node
+
+
+def standalone_node(address: str, socket: str, info: bytes) -> Node:
+    process = info_field(info, b"run_id") or socket
+    return Node(id="standalone", address=address, process=process, owned=ALL_SLOTS)
+
+
+@functools.lru_cache(maxsize=2048)
+def _own_line(
+    address: str,
+    process: str,
+    valkey_version: str,
+    redis_version: str,
+    id: bytes,
+    follows: bytes,
+    epoch: bytes,
+    slots: bytes,
+) -> Node:
+    """Cached, so that a witness whose relevant bytes are unchanged is not parsed again."""
+    version = tuple(map(int, re.findall(r"\d+", valkey_version or redis_version)[:2]))
+    return Node(
+        id=id.decode(),
+        address=address,
+        process=process,
+        epoch=int(epoch),
+        follows=None if follows == b"-" else follows.decode("latin-1"),
+        owned=_owned(slots),
+        migrating=SlotSet.of(map(int, re.findall(rb"\[(\d{1,5})->-", slots))),
+        importing=SlotSet.of(map(int, re.findall(rb"\[(\d{1,5})-<-", slots))),
+        # The layout is internal, so it is not assumed of versions that nobody has checked.
+        slot_cursors=(8, 0) <= version < (10, 0) if valkey_version else (7, 4) <= version < (9, 0),
+    )
+
+
+def _with_replication(node: Node, listing: bytes, info: bytes) -> Node:
+    offset = info_field(info, b"slave_repl_offset") or info_field(info, b"master_repl_offset")
+    synced = b"master_link_status:up" in info and b"master_sync_in_progress:0" in info
+    leaders = (peer for peer in parse_peers(listing) if peer.id == node.follows) if synced else ()
+    mirrored = SlotSet.union(peer.slots for peer in leaders)
+    return attrs.evolve(node, offset=int(offset or 0), mirrored=mirrored)
+
+
+def _only_lacks_coverage(peers: Iterable[Peer]) -> bool:
+    """Whether a node in state fail would be ok but for `cluster-require-full-coverage`.
+
+    It is then in touch with the majority, and as sure of its own slots as ever.
+    """
+    owners = [peer for peer in peers if peer.slots]
+    in_touch = [peer for peer in owners if not peer.flags & {"fail", "fail?"}]
+    served = SlotSet.union(peer.slots for peer in owners if "fail" not in peer.flags)
+    return served != ALL_SLOTS and 2 * len(in_touch) > len(owners)
+
+
+@functools.lru_cache(maxsize=4096)
+def _peer(id: bytes, address: bytes, flags: bytes, follows: bytes, slots: bytes) -> Peer:
+    parts = re.match(
+        r"([\w:.%-]*):(\d+)(?:@\d+)?(?:,([\w.-]*)(?![^,]))?", address.decode("latin-1")
+    )
+    if not parts:
+        raise _malformed("an unreadable address in CLUSTER NODES")
+    return Peer(
+        id=id.decode(),
+        hosts=tuple(filter(None, (parts[3], parts[1]))),
+        port=int(parts[2]),
+        flags=frozenset(flags.decode("latin-1").split(",")),
+        follows=None if follows == b"-" else follows.decode("latin-1"),
+        slots=_owned(slots),
+    )
+
+
+def _owned(slots: bytes) -> SlotSet:
+    runs = re.findall(rb"(?<!\S)(\d{1,5})(?:-(\d{1,5}))?(?!\S)", slots)
+    return ALL_SLOTS & SlotSet.union(SlotSet.span(int(a), int(b or a) + 1) for a, b in runs)
+
+
+def _malformed(what: str) -> ServerError:
+    return ServerError(f"the server sent a malformed reply ({what}); is it Redis or Valkey?")

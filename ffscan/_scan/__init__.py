@@ -1,0 +1,1 @@
+"""The scan driver: it carries the requests of `ffscan.state` to the servers and back."""

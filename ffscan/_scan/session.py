@@ -1,0 +1,237 @@
+"""One scan at work: its state, what it knows of the cluster, and how long it has been stuck."""
+
+import collections
+import logging
+from typing import Literal, TypedDict
+
+import attrs
+import trio
+
+from ffscan import _checks
+from ffscan._checks import checked
+from ffscan._errors import (
+    AccessError,
+    Error,
+    NodeError,
+    ScanError,
+    ServerError,
+    StallError,
+    UncoveredSlotsError,
+)
+from ffscan._io.client import PATIENCE, Client
+from ffscan._io.discovery import View
+from ffscan._scan.observe import Observer
+from ffscan._tasks import back_off
+from ffscan.state import (
+    Abandoned,
+    Failed,
+    KeyType,
+    Observation,
+    ReadSlots,
+    Request,
+    ScanPage,
+    ScanState,
+    Survey,
+    Surveyed,
+    next_addresses,
+    reopen,
+)
+from ffscan.state._resume import use_replicas
+from ffscan.state._rule import absorb
+
+log = logging.getLogger("ffscan")
+
+DEFAULT_COUNT = 4000
+_NODES_PER_COUNT = 100
+"""The witness grows with the cluster, so the default page does too, from this many nodes on."""
+_GRACE = 1.5
+"""Seconds to wait for a slot that has no owner to come back, in case it is changing hands."""
+
+
+class Tuning(TypedDict, total=False):
+    """The keyword arguments of `Options`, for signatures."""
+
+    count: int | None
+    allow_non_covered_slots: bool
+    read_from: Literal["primary", "replica"]
+    patience: float
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    count: int | None = checked(_checks.whole(1, 1_000_000), None)
+    allow_non_covered_slots: bool = checked(_checks.flag, False)
+    read_from: str = checked(_checks.one_of("primary", "replica"), "primary")
+    patience: float = checked(_checks.seconds, PATIENCE)
+    rate: float | None = checked(_checks.per_second, None)
+
+
+@attrs.frozen
+class Page:
+    """Some keys, perhaps none. Resuming from `state` skips nothing after this page."""
+
+    keys: list[bytes]
+    state: ScanState
+
+
+@attrs.frozen
+class Outcome:
+    request: Request
+    observation: Observation
+    view: View | None = None
+    error: Error | None = None
+
+
+def lane_of(request: Request) -> tuple[type, str]:
+    """Requests in one lane go one at a time: surveys, or one node's pages, or its slot reads."""
+    return type(request), "" if isinstance(request, Survey) else request.node.id
+
+
+class Session:
+    """`state` moves only in `absorb`, so it is never ahead of the keys that were handed out."""
+
+    def __init__(self, client: Client, state: ScanState, options: Options) -> None:
+        self.state = use_replicas(state, options.read_from == "replica")
+        self._client, self._options = client, options
+        self._observer = Observer(client, state.filter)
+        self._view: View | None = None
+        self._misses = collections.Counter[tuple[type, str]]()
+        self._next_call: dict[str, float] = {}
+        self._trouble: Error | None = None
+        self._warned: set[str] = set()
+        self._found_keys = bool(state.origin)
+        self._stuck_since = trio.current_time()
+
+    @property
+    def finished(self) -> bool:
+        """A saved state is not taken at its word before it has met the cluster."""
+        return self._view is not None and self.state.finished
+
+    def requests(self) -> tuple[Request, ...]:
+        if self._view is None:
+            return (Survey.of(self.state),)
+        return next_addresses(self.state, self._view.topology)
+
+    def restart_clock(self) -> None:
+        """Time that the consumer takes is not time spent waiting for the cluster."""
+        self._stuck_since = trio.current_time()
+
+    async def ask(self, request: Request) -> Outcome:
+        if misses := self._misses[lane_of(request)]:
+            await trio.sleep(back_off(misses))
+        try:
+            match request:
+                case Survey():
+                    view = await self._client._discovery.survey()
+                    return Outcome(request, Surveyed(request, view.topology), view)
+                case ScanPage():
+                    await self._keep_pace(request.node.id)
+                    return Outcome(request, await self._observer.scan_page(request, self._count()))
+                case ReadSlots():
+                    await self._keep_pace(request.node.id)
+                    return Outcome(request, await self._observer.read_slots(request))
+        except Error as error:
+            return Outcome(request, Failed(request), error=error)
+
+    def absorb(self, outcome: Outcome) -> Page | None:
+        """Apply an outcome. Returns a page if the scan got anywhere; raises if it cannot."""
+        self._note_trouble(outcome)
+        if outcome.view:
+            saved, self.state = self.state, reopen(self.state, outcome.view.topology)
+            self._view = outcome.view
+            if saved.origin and not self.state.origin:
+                log.warning("the server is not known to be the same process: starting over")
+        before = self.state
+        self.state, keys = absorb(before, outcome.observation)
+        if keys or self.finished or _has_advanced(before, self.state, outcome.request):
+            self._misses[lane_of(outcome.request)] = self._misses[Survey, ""] = 0
+            return self._page(keys)
+        self._misses[lane_of(outcome.request)] += 1
+        return self._judge_wait(outcome)
+
+    def _page(self, keys: list[bytes]) -> Page:
+        self._found_keys |= bool(keys)
+        name = self.state.filter.type
+        if self.finished and name and not self._found_keys and not isinstance(name, KeyType):
+            log.warning("no key has the module type %r; if you meant a built-in type, fix it", name)
+        return Page(keys, self.state)
+
+    def _note_trouble(self, outcome: Outcome) -> None:
+        error, request = outcome.error, outcome.request
+        on_replica = isinstance(request, ScanPage) and request.replica
+        if isinstance(error, ServerError) and not on_replica:
+            if isinstance(error, AccessError) or not isinstance(error, NodeError):
+                raise ScanError(str(error), self.state) from error
+            self._trouble = error
+        elif error and not on_replica:
+            raise error
+        absent = outcome.view.absent.values() if outcome.view else ()
+        for each in [error, *(a.error for a in absent if a.peer.slots & self.state.remaining)]:
+            if isinstance(each, NodeError) and each.node not in self._warned:
+                self._warned.add(each.node)
+                log.warning("the scan is held up: %s", each)
+
+    def _judge_wait(self, outcome: Outcome) -> Page | None:
+        state, view, allow = self.state, self._view, self._options.allow_non_covered_slots
+        waited = trio.current_time() - self._stuck_since
+        if outcome.view and view and not state.remaining & view.topology.claimed:
+            awaited = state.remaining & view.awaited(hopeless_too=not allow)
+            if waited >= min(self._options.patience, float("inf") if awaited else _GRACE):
+                return self._give_up(view)
+        elif (
+            waited >= self._options.patience and (outcome.error or outcome.view) and self._is_idle()
+        ):
+            raise StallError(
+                f"no progress for {waited:.0f} s on slots {state.remaining}: {self._diagnose()}. "
+                "Resume the scan when that is over",
+                state,
+            )
+        return None
+
+    def _is_idle(self) -> bool:
+        """Whether the wait is the cluster's doing: no request is merely held back by `rate`."""
+        return all(self._misses[lane_of(request)] for request in self.requests())
+
+    def _give_up(self, view: View) -> Page:
+        gaps = self.state.remaining
+        if self._options.allow_non_covered_slots:
+            self.state, _ = absorb(self.state, Abandoned())
+            return Page([], self.state)
+        causes = [str(each.error) for each in view.absent.values() if each.peer.slots & gaps]
+        raise UncoveredSlotsError(
+            f"no reachable primary serves slots {gaps} ({causes[0] if causes else 'unassigned'}). "
+            "Restore them and resume, or set allow_non_covered_slots to finish without them",
+            self.state,
+        )
+
+    def _diagnose(self) -> str:
+        if self._view:
+            topology, remaining = self._view.topology, self.state.remaining
+            if slots := remaining & topology.disputed:
+                return f"the cluster has not settled who owns {slots}"
+            if slots := remaining & topology.open & self.state.oversized:
+                return f"{slots} is half migrated, and too large to list; finish that migration"
+            if slots := remaining & topology.open:
+                return f"{slots} is half migrated, and one side of it cannot be read"
+            if down := [node.address for node in topology.primaries if not node.ok]:
+                return f"{down[0]} reports that the cluster is down"
+        return str(self._trouble or "the nodes keep changing")
+
+    def _count(self) -> int:
+        size = len(self._view.topology.nodes) if self._view else 1
+        return self._options.count or DEFAULT_COUNT * max(1, size // _NODES_PER_COUNT)
+
+    async def _keep_pace(self, node: str) -> None:
+        if rate := self._options.rate:
+            due = max(trio.current_time(), self._next_call.get(node, 0))
+            self._next_call[node] = due + 1 / rate
+            await trio.sleep_until(due)
+
+
+def _has_advanced(before: ScanState, after: ScanState, request: Request) -> bool:
+    if isinstance(request, ScanPage):
+        sent = request.of
+        was = next((each for each in before.passes if each.node == sent.node), None)
+        now = next((each for each in after.passes if each.node == sent.node), None)
+        return bool(was and now and (now.cursor != was.cursor or not now.read <= was.read))
+    return after.slots != before.slots
