@@ -1,0 +1,123 @@
+"""Walking one partition both ways: from `all_executions` to the indexes, and back."""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping
+
+import attrs
+import trio
+
+from ffscan._errors import NodeError
+from ffscan._flowfabric import rules
+from ffscan._flowfabric.examine import Examiner
+from ffscan._flowfabric.layout import ALL_EXECUTIONS, lane_index
+from ffscan._flowfabric.rules import Problem
+from ffscan._flowfabric.screening import Screen
+from ffscan._io.replies import parse_page
+from ffscan._tasks import for_each
+
+_PAGE = 200
+_AT_ONCE = 20
+"""Suspects of one partition that are examined at the same time."""
+_RETENTION_WAIT = 1.0
+"""Seconds that retention gets to finish deleting an execution whose core is gone."""
+_MAX_CORELESS = 5000
+
+
+@attrs.frozen(kw_only=True)
+class Walk:
+    """How far an audit of one partition has got."""
+
+    queue: tuple[bytes, ...] = (ALL_EXECUTIONS, *rules.DEADLINE_INDEXES)
+    """The indexes still to be read. `cursor` is within the first."""
+    cursor: str = "0"
+    socket: str = ""
+    """The connection, and with it the server process, that `cursor` came from."""
+    lanes: frozenset[bytes] = frozenset()
+    """The lanes whose indexes have been queued."""
+    coreless: Mapping[bytes, tuple[bytes, ...]] = attrs.field(factory=dict)
+    """Ids without a core that await a second look, with the indexes that they were seen in."""
+
+
+class Audit:
+    def __init__(self, examiner: Examiner, lanes: set[bytes]) -> None:
+        """`lanes` is shared by all partitions, and grows with each lane that a core names."""
+        self._examiner, self._lanes = examiner, lanes
+        self._ctx, self._keys = examiner.ctx, examiner.keys
+        self._router = examiner.ctx.client._router
+        self._screen = Screen(self._router, examiner.keys, examiner.tenancy)
+
+    async def step(self, walk: Walk) -> Walk | None:
+        """Do one bounded piece of work. Returns None when the partition is covered."""
+        if len(walk.coreless) < _MAX_CORELESS:
+            if walk.queue:
+                return await self._turn_page(walk)
+            if lanes := sorted(self._lanes - walk.lanes)[:20]:
+                return await self._queue_lanes(walk, lanes)
+        if not walk.coreless:
+            return None
+        with self._ctx._overtime():
+            await trio.sleep(_RETENTION_WAIT)
+            await self._examine(walk.coreless, waited=True)
+        return attrs.evolve(walk, coreless={})
+
+    async def check_listed(self, ids: list[bytes]) -> None:
+        """Examine those of these cores that `all_executions` lacks."""
+        await self._examine(dict.fromkeys(await self._screen.unlisted(ids), ()), waited=False)
+
+    async def _queue_lanes(self, walk: Walk, lanes: list[bytes]) -> Walk:
+        indexes = [lane_index(lane, kind) for lane in lanes for kind in rules.LANE_KINDS]
+        commands = [("ZCARD", self._keys.index(index)) for index in indexes]
+        sizes = (await self._router.send(self._keys.tag, commands)).checked(NodeError)
+        queue = tuple(itertools.compress(indexes, sizes))  # An error is no 0, so it is kept.
+        return attrs.evolve(walk, queue=queue, lanes=walk.lanes.union(lanes))
+
+    async def _turn_page(self, walk: Walk) -> Walk:
+        index, forward = walk.queue[0], walk.queue[0] == ALL_EXECUTIONS
+        command = (
+            "SSCAN" if forward else "ZSCAN",
+            self._keys.index(index),
+            walk.cursor,
+            "COUNT",
+            _PAGE,
+        )
+        answer = await self._router.send(self._keys.tag, [command])
+        (reply,) = answer.checked(NodeError)
+        if getattr(reply, "code", "") == "WRONGTYPE":
+            detail = "the key is not a set" if forward else "the key is not a sorted set"
+            self._examiner.report(None, Problem("unknown_state", index, detail))
+            reply = [b"0", []]
+        elif walk.cursor != "0" and answer.socket != walk.socket:
+            # Another process accepts any cursor, and silently skips members.
+            return attrs.evolve(walk, cursor="0")
+        cursor, items = parse_page(reply)
+        coreless = walk.coreless
+        if ids := list(dict.fromkeys(items if forward else items[::2])):
+            with self._ctx._overtime():
+                suspects = await (
+                    self._screen_listed(ids) if forward else self._screen.filed(index, ids)
+                )
+                if later := await self._examine(dict.fromkeys(suspects, (index,)), waited=False):
+                    coreless = {**coreless, **{id: (*coreless.get(id, ()), index) for id in later}}
+        queue = walk.queue[1:] if cursor == "0" else walk.queue
+        return Walk(
+            queue=queue, cursor=cursor, socket=answer.socket, lanes=walk.lanes, coreless=coreless
+        )
+
+    async def _screen_listed(self, ids: list[bytes]) -> Iterable[bytes]:
+        screened = await self._screen.listed(ids)
+        self._lanes |= screened.lanes
+        self._ctx.record(checked=len(ids) - screened.foreign, foreign=screened.foreign)
+        return screened.suspects
+
+    async def _examine(
+        self, suspects: Mapping[bytes, Collection[bytes]], *, waited: bool
+    ) -> list[bytes]:
+        """Returns those that need a second look."""
+        later = []
+
+        async def examine(id: bytes) -> None:
+            if not await self._examiner.examine(id, suspects[id], waited=waited):
+                later.append(id)
+
+        await for_each(sorted(suspects), examine, at_once=_AT_ONCE)
+        return later

@@ -1,0 +1,168 @@
+"""Timing out a suspension on Valkey, as pure functions: what to read, send and conclude."""
+
+import json
+from typing import Any, NamedTuple
+
+from ffscan._errors import NodeError
+from ffscan._flowfabric.layout import DEFAULT_LANE, SUSPENSION_TIMEOUT, Keys, lane_index
+from ffscan._flowfabric.tenancy import Tenancy
+from ffscan._io.connection import Command
+from ffscan._runner.sweep import Fate, Verdict, blame, plan
+from ffscan._text import printable
+
+FUNCTION = "ff_expire_suspension"
+FOREIGN = Verdict("foreign", Fate.FOREIGN)
+UNATTRIBUTED = Verdict("unattributed", Fate.FOREIGN)
+MALFORMED = Verdict("malformed", Fate.FAILED, "this is no execution id of this partition")
+STALE = Verdict("refused", Fate.FAILED, "it kept changing between the read and the write")
+NOT_YET_DUE = Verdict("not_yet_due", Fate.EARLY, "its score is due, but its timeout_at is not")
+CLEANED = Verdict("cleaned")
+ACCEPTED = Verdict("accepted")
+"""A success that the function words in some other way."""
+
+_CORE_FIELDS = (
+    b"lifecycle_phase namespace current_waitpoint_id current_attempt_index lane_id".split()
+)
+_SUSPENSION_FIELDS = (
+    b"additional_waitpoints_json suspension_id closed_at timeout_at timeout_behavior".split()
+)
+_COMPOSITE = b":satisfied_set", b":satisfied_set:signals", b":member_map"
+_OUTCOMES = {
+    b"failed": Verdict("failed"),
+    b"cancelled": Verdict("cancelled"),
+    b"expired": Verdict("expired"),
+    b"waiting": Verdict("resumed"),
+    b"suspended": Verdict("escalated"),
+}
+
+
+class PreRead(NamedTuple):
+    phase: bytes | None
+    namespace: bytes | None
+    waitpoint: bytes | None
+    attempt: bytes | None
+    lane: bytes | None
+    additional: bytes | None = None
+    suspension_id: bytes | None = None
+    closed_at: bytes | None = None
+    timeout_at: bytes | None = None
+    behavior: bytes | None = None
+
+
+def pre_read(keys: Keys, id: bytes, tenancy: Tenancy, *, suspension_fields: int) -> list[Command]:
+    """The commands whose replies go to `screen`."""
+    commands: list[Command] = [("HMGET", keys.core(id), *_CORE_FIELDS)]
+    if suspension_fields:
+        commands.append(("HMGET", keys.suspension(id), *_SUSPENSION_FIELDS[:suspension_fields]))
+    if tenancy.instance_tag:
+        commands.append(("HGET", keys.tags(id), tenancy.instance_tag[0]))
+    return commands
+
+
+def screen(keys: Keys, id: bytes, tenancy: Tenancy, replies: list[Any]) -> PreRead | Verdict:
+    """What was read, or the verdict if the execution is not to be touched."""
+    core, *rest = replies
+    if isinstance(core, Exception):
+        return blame(core)
+    tag = rest.pop() if tenancy.instance_tag else None
+    if not any(core):
+        if not keys.is_well_formed(id):
+            return MALFORMED
+        if tenancy._filtered:
+            return UNATTRIBUTED
+    if isinstance(tag, Exception) and tenancy._owns(core[1], tenancy._wanted[2]):
+        return blame(tag)
+    if not tenancy._owns(core[1], tag):
+        return FOREIGN
+    if rest and isinstance(rest[0], Exception):
+        return blame(rest[0])
+    return PreRead(*core, *(rest[0] if rest else ()))
+
+
+def function_call(keys: Keys, id: bytes, read: PreRead) -> Command:
+    delayed = keys.index(lane_index(read.lane or DEFAULT_LANE, b"delayed"))
+    history = keys.execution(id, b"lease:history")
+    return ("FCALL", FUNCTION, 12, *_common_keys(keys, id, read), delayed, history, id)
+
+
+def script_call(keys: Keys, id: bytes, read: PreRead, tenancy: Tenancy) -> Command:
+    names = _common_keys(keys, id, read)
+    names += [keys.tags(id), *(names[1] + suffix for suffix in _COMPOSITE)]
+    for waitpoint in _additional_waitpoints(read.additional):
+        names += keys.waitpoint(waitpoint)
+    seen = (value or b"" for value in (read.waitpoint, read.attempt, read.lane, read.additional))
+    return (len(names), *names, id, *seen, *tenancy._wanted)
+
+
+def conclude(reply: Any) -> Verdict:
+    """The verdict for a reply of the function or the script."""
+    match reply:
+        case [1, b"OK", bytes(), bytes(state)] if state in _OUTCOMES:
+            return _OUTCOMES[state]
+        case [1, b"OK", b"not_yet_due"]:
+            return NOT_YET_DUE
+        case [1, b"OK", bytes(guard)] if guard.endswith(b"_cleaned"):
+            return CLEANED
+        case [1, b"OK" | b"ALREADY_SATISFIED" | b"DUPLICATE", *_]:
+            return ACCEPTED
+        case [0, b"stale_read"]:
+            return STALE
+        case [0, bytes(code), *_]:
+            return Verdict("refused", Fate.FAILED, f"refused: {printable(code[:100])}")
+        case Exception() if lacks_function(reply):
+            return blame(
+                NodeError(
+                    f"the server lacks {FUNCTION}; load FlowFabric's library, or set via to auto"
+                )
+            )
+        case Exception():
+            return blame(reply)
+    return Verdict("error", Fate.FAILED, f"{FUNCTION} gave a reply of an unknown shape")
+
+
+def lacks_function(reply: object) -> bool:
+    return "Function not found" in str(reply)
+
+
+def predict(read: PreRead, now_ms: int) -> Verdict:
+    """What a call would do."""
+    if read.phase != b"suspended" or not read.suspension_id or read.closed_at:
+        return plan("clean")
+    try:
+        deadline = float(0 if read.timeout_at is None else read.timeout_at)
+    except ValueError:
+        return conclude([0, b"timeout_at_is_not_a_number"])
+    if deadline == 0 or deadline > now_ms:
+        return NOT_YET_DUE
+    return plan(action_of(printable(read.behavior or b"")))
+
+
+def action_of(behavior: str | None) -> str:
+    """One of `fail`, `cancel`, `expire`, `auto_resume` and `escalate`. The unknown is `fail`."""
+    if behavior == "auto_resume_with_timeout_signal":
+        return "auto_resume"
+    return behavior if behavior in ("cancel", "expire", "auto_resume", "escalate") else "fail"
+
+
+def _common_keys(keys: Keys, id: bytes, read: PreRead) -> list[bytes]:
+    lane = keys.index(lane_index(read.lane or DEFAULT_LANE, b""))
+    return [
+        keys.core(id),
+        keys.suspension(id),
+        *keys.waitpoint(read.waitpoint or b""),
+        *keys.attempt(id, read.attempt or b"0"),
+        keys.index(SUSPENSION_TIMEOUT),
+        lane + b"suspended",
+        lane + b"terminal",
+        lane + b"eligible",
+    ]
+
+
+def _additional_waitpoints(text: bytes | None) -> list[bytes]:
+    """FlowFabric ignores a list that does not parse."""
+    try:
+        items = json.loads(text) if text and text != b"[]" else ()
+        ids = [item.get("waitpoint_id") for item in items if isinstance(item, dict)]
+        return [id.encode() for id in ids if id and isinstance(id, str)]
+    except (ValueError, TypeError, RecursionError):
+        return []

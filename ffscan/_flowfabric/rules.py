@@ -1,0 +1,229 @@
+"""Which indexes an execution belongs in, with which scores, and what is wrong if it is not.
+
+Pure: these rules are stated once, here. Scripts only check that nothing changed meanwhile.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import attrs
+
+from ffscan._flowfabric.layout import (
+    ALL_EXECUTIONS,
+    DEFAULT_LANE,
+    LEASE_EXPIRY,
+    SUSPENSION_TIMEOUT,
+    lane_index,
+)
+from ffscan._text import printable
+
+_RUNNABLE: Mapping[bytes | None, bytes] = {
+    b"eligible_now": b"eligible",
+    b"not_eligible_until_time": b"delayed",
+    **{
+        b"blocked_by_" + cause: b"blocked:" + cause
+        for cause in (b"dependencies", b"budget", b"quota", b"route", b"operator")
+    },
+}
+_OWNED = (b"leased", b"lease_expired_reclaimable", b"lease_revoked")
+_NO_TIMEOUT = 9_999_999_999_999
+
+LANE_KINDS = (*_RUNNABLE.values(), b"active", b"suspended", b"terminal")
+DEADLINE_INDEXES = (SUSPENSION_TIMEOUT, LEASE_EXPIRY)
+
+
+class Core(NamedTuple):
+    """Fields of the core hash, in the order of need: a quick look reads only the first few."""
+
+    lifecycle_phase: bytes | None = None
+    eligibility_state: bytes | None = None
+    ownership_state: bytes | None = None
+    lane_id: bytes | None = None
+    current_lane: bytes | None = None
+    namespace: bytes | None = None
+    priority: bytes | None = None
+    created_at: bytes | None = None
+    last_transition_at: bytes | None = None
+    completed_at: bytes | None = None
+    lease_expires_at: bytes | None = None
+    delay_until: bytes | None = None
+    blocking_reason: bytes | None = None
+    blocking_detail: bytes | None = None
+
+
+FIELDS_FOR_PLACE = Core._fields[: Core._fields.index("namespace")]
+FIELDS_FOR_SCORE = Core._fields[: Core._fields.index("delay_until")]
+
+
+class Suspension(NamedTuple):
+    suspension_id: bytes | None = None
+    closed_at: bytes | None = None
+    timeout_at: bytes | None = None
+    reason_code: bytes | None = None
+
+
+class Place(NamedTuple):
+    """An entry that an execution must have."""
+
+    where: bytes
+    """The index."""
+    score: float | None
+    """None if it cannot be derived."""
+    exact: bool = True
+    """Whether any other score is wrong."""
+
+    def accepts(self, score: float | None) -> bool:
+        return score is not None and (score == self.score or self.score is None or not self.exact)
+
+
+def lanes_of(core: Core) -> tuple[bytes, ...]:
+    """The lanes in which an entry is right. A reclaim can name another than the original."""
+    lane = core.lane_id or DEFAULT_LANE
+    return (core.current_lane, lane) if core.current_lane and core.current_lane != lane else (lane,)
+
+
+def lane_kind(core: Core) -> bytes | None:
+    """Which of a lane's ten indexes the state calls for, if it calls for one."""
+    phase = core.lifecycle_phase
+    if phase == b"runnable":
+        return _RUNNABLE.get(core.eligibility_state)
+    if phase == b"active":
+        return phase if core.ownership_state in _OWNED else None
+    return phase if phase in (b"suspended", b"terminal") else None
+
+
+def places(core: Core, suspension: Suspension) -> list[Place] | None:
+    """The lane entry, under `lane_id`, and any deadline entry. None for an unknown state."""
+    kind = lane_kind(core)
+    if kind is None:
+        return None
+    index = lane_index(core.lane_id or DEFAULT_LANE, kind)
+    match kind:
+        case b"eligible":
+            created, priority = _number(core.created_at), _number(core.priority or b"0")
+            if created is None or priority is None:
+                return [Place(index, None)]
+            return [Place(index, created - min(max(priority, 0), 9000) * 10**12)]
+        case b"terminal":
+            return [Place(index, _number(core.completed_at))]
+        case b"delayed":
+            return [Place(index, _delayed_until(core), exact=False)]
+        case b"active":
+            expiry = _number(core.lease_expires_at)
+            # Renewing a lease moves its deadline entry, and not its lane entry.
+            entry = Place(index, expiry, exact=False)
+            revoked = core.ownership_state == b"lease_revoked"
+            return [entry] if revoked else [entry, Place(LEASE_EXPIRY, expiry)]
+        case b"suspended":
+            return _suspended_places(index, core, suspension)
+        case b"blocked:dependencies":
+            return [Place(index, _number(core.created_at))]
+    return [Place(index, _number(core.last_transition_at))]
+
+
+def _suspended_places(index: bytes, core: Core, suspension: Suspension) -> list[Place] | None:
+    if not suspension.suspension_id or suspension.closed_at:
+        return None
+    if suspension.timeout_at:
+        deadline = _number(suspension.timeout_at)
+        if deadline is None or deadline <= 0:
+            return None
+        return [Place(index, deadline), Place(SUSPENSION_TIMEOUT, deadline)]
+    # An escalation clears the timeout, and leaves the old deadline as the score.
+    old = re.match(rb"suspension escalated: timeout at (\d+)", core.blocking_detail or b"")
+    escalated = bool(old) or suspension.reason_code == b"waiting_for_operator_review"
+    return [Place(index, float(old[1]) if old else _NO_TIMEOUT, exact=not escalated)]
+
+
+def _delayed_until(core: Core) -> float | None:
+    if core.blocking_reason != b"waiting_for_resume_delay":
+        return _number(core.delay_until)
+    delay = re.match(rb"resume delay (\d+)ms", core.blocking_detail or b"")
+    since = _number(core.last_transition_at)
+    return since + float(delay[1]) if delay and since is not None else None
+
+
+def _number(text: bytes | None) -> float | None:
+    try:
+        number = float(text or b"")
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def score_text(score: float) -> str:
+    """Every digit of a score. Those of the eligible index have up to 16."""
+    return f"{score:.0f}" if float(score).is_integer() else repr(score)
+
+
+@attrs.frozen(kw_only=True)
+class Snapshot:
+    """One execution at one instant."""
+
+    core: Core | None
+    suspension: Suspension
+    listed: bool | None
+    """Whether it is in `all_executions`. None if that is no set."""
+    scores: Mapping[bytes, float | None]
+    """By index, for all that were read and are sorted sets. None where it has no entry."""
+
+
+class Problem(NamedTuple):
+    kind: str
+    where: bytes | None
+    """The index, or None if it lies in the core."""
+    detail: str = ""
+    fix: tuple[str, ...] = ()
+    """The command and, if it takes one, the score. Empty if there is no safe repair."""
+
+
+def indexes_to_read(core: Core) -> set[bytes]:
+    return {lane_index(lane, kind) for lane in lanes_of(core) for kind in LANE_KINDS}
+
+
+def diagnose(snapshot: Snapshot) -> list[Problem]:
+    """All that is wrong, with what adds an entry ahead of what removes one."""
+    core, scores = snapshot.core, snapshot.scores
+    present = {index: score for index, score in scores.items() if score is not None}
+    if core is None:
+        problems = [_removal("orphan_entry", *entry) for entry in present.items()]
+        if snapshot.listed:
+            problems.append(Problem("missing_core", ALL_EXECUTIONS, fix=("SREM",)))
+        return problems
+
+    problems = [Problem("unlisted", ALL_EXECUTIONS, fix=("SADD",))] * (snapshot.listed is False)
+    if (core.lifecycle_phase, core.eligibility_state) == (b"runnable", b"blocked_by_lane_state"):
+        return problems  # It is filed wherever the caller that blocked it chose.
+    kind, wanted = lane_kind(core), places(core, snapshot.suspension)
+    if not kind or not wanted:
+        state = "/".join(printable(value or b"-") for value in core[:3])
+        reason = " without an open suspension that has a usable timeout_at" if kind else ""
+        return [Problem("unknown_state", None, state + reason)]
+
+    either = (lane_index(lane, kind) for lane in lanes_of(core))
+    wanted[0] = wanted[0]._replace(
+        where=next(filter(present.__contains__, either), wanted[0].where)
+    )
+    can_be_filed = True
+    for place in wanted:
+        index, score, found = place.where, place.score, present.pop(place.where, None)
+        if found is None and (score is None or index not in scores):
+            can_be_filed = False
+            if index in scores:
+                problems.append(Problem("missing_entry", index, "its score cannot be derived"))
+        elif score is not None and not place.accepts(found):
+            right = score_text(score)
+            detail = (
+                f"score {right}" if found is None else f"score {score_text(found)}, not {right}"
+            )
+            name = "missing_entry" if found is None else "wrong_score"
+            problems.append(Problem(name, index, detail, ("ZADD", right)))
+    # While its right entry cannot be added, a wrong one may be all that keeps it in sight.
+    surplus = (_removal("surplus_entry", *entry) for entry in present.items())
+    return problems + [each if can_be_filed else each._replace(fix=()) for each in surplus]
+
+
+def _removal(kind: str, index: bytes, score: float) -> Problem:
+    return Problem(kind, index, f"score {score_text(score)}", ("ZREM",))

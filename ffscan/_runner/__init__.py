@@ -1,0 +1,1 @@
+"""The runner and the generic scanners. Nothing here knows any particular application."""

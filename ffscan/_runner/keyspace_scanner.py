@@ -1,0 +1,74 @@
+"""A ready-made scanner that scans the whole keyspace on a schedule."""
+
+from collections.abc import Awaitable, Callable
+from typing import ClassVar
+
+import attrs
+
+from ffscan import _checks
+from ffscan._checks import checked
+from ffscan._errors import NodeError
+from ffscan._runner.context import ScanContext, check_interval
+from ffscan._runner.handlers import call_handler
+from ffscan._runner.results import Planned, ScanResult
+from ffscan._scan.driver import open_scan
+from ffscan._scan.session import Options, Page
+from ffscan.state import ScanState
+
+
+@attrs.frozen(kw_only=True)
+class KeyspaceScanner:
+    """Scans every key that matches, and calls `handler(ctx, page)` for each page that has keys.
+
+    Delivery is at least once. If the handler raises, or takes longer than `handler_timeout`,
+    the scan goes on with the other pages and the cycle is then reported as failed; the next
+    cycle delivers those keys again. After trouble with a node it resumes where it was. A dry
+    run lists the keys and calls no handler.
+    """
+
+    name: str = checked(_checks.text)
+    handler: Callable[[ScanContext, Page], Awaitable[object]] = checked(_checks.async_function)
+    match: bytes | str | None = None
+    type: str | None = None
+    count: int | None = None
+    rate: float | None = None
+    """The most SCAN calls per second on each node."""
+    interval: float = checked(check_interval, 60.0)
+    handler_timeout: float = checked(_checks.seconds, 30.0)
+
+    partitions: ClassVar[int] = 1
+    supports_dry_run: ClassVar[bool] = True
+
+    def __attrs_post_init__(self) -> None:
+        self._start()
+
+    async def scan_partition(self, ctx: ScanContext) -> None:
+        fresh, options = self._start()
+        state, failure = ctx.position or (fresh, None)
+        # The scan has its own patience, and each call of the handler its own timeout.
+        with ctx._overtime():
+            async with open_scan(ctx.client, state, options) as pages:
+                async for page in pages:
+                    try:
+                        await self._handle(ctx, page)
+                    except NodeError:
+                        raise
+                    except Exception as error:
+                        failure = failure or error
+                        ctx.record(error=len(page.keys))
+                    ctx.record(position=(page.state, failure))
+        ctx.record(position=None)
+        if failure:
+            raise failure
+
+    async def _handle(self, ctx: ScanContext, page: Page) -> None:
+        if ctx.dry_run:
+            planned = [Planned(partition=0, action="handle", target=key) for key in page.keys]
+            ctx.record(ScanResult(planned=planned), planned=len(planned))
+        elif page.keys:
+            await call_handler(self.handler, ctx, page, self.handler_timeout)
+            ctx.record(keys=len(page.keys))
+
+    def _start(self) -> tuple[ScanState, Options]:
+        state = ScanState.start(match=self.match, type=self.type)
+        return state, Options(count=self.count, rate=self.rate)

@@ -1,0 +1,150 @@
+"""What scanners tell the runner, and what the runner tells its caller."""
+
+import collections
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+
+
+def _counts(counts: Mapping[str, int]) -> Mapping[str, int]:
+    return types.MappingProxyType(+collections.Counter(counts))
+
+
+def _tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(items)
+
+
+def _read_only(errors: Mapping[int, Exception]) -> Mapping[int, Exception]:
+    return types.MappingProxyType(dict(errors))
+
+
+@attrs.frozen(kw_only=True)
+class Finding:
+    """Something that is wrong with the data."""
+
+    kind: str
+    partition: int
+    execution_id: str | None
+    """The record concerned, or None if it is a whole key."""
+    key: str
+    detail: str = ""
+    repaired: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Stuck:
+    """An overdue item that could not be handled. It stays in its index."""
+
+    partition: int
+    member: bytes
+    error: str
+    """Why, the last time that it was tried."""
+
+
+@attrs.frozen(kw_only=True)
+class Planned:
+    """What a dry run would have done."""
+
+    partition: int
+    action: str
+    target: bytes
+
+
+@attrs.frozen(kw_only=True)
+class ScanResult:
+    """Some work that was done. A name that is absent from `outcomes` reads as 0."""
+
+    outcomes: Mapping[str, int] = attrs.field(factory=dict, converter=_counts)
+    findings: tuple[Finding, ...] = attrs.field(default=(), converter=_tuple)
+    planned: tuple[Planned, ...] = attrs.field(default=(), converter=_tuple)
+
+
+@attrs.frozen
+class Backlog:
+    """What is overdue in one partition at present."""
+
+    count: int = 0
+    oldest_due: float | None = None
+    """On Trio's clock, so that the age goes on growing while the partition cannot be read."""
+    stuck: tuple[Stuck, ...] = ()
+    stuck_count: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class Report(ScanResult):
+    """One cycle of one scanner: the work since its last report, and how things stand."""
+
+    scanner: str
+    cycle: int
+    duration: float = 0.0
+    """Seconds from the tick to this report."""
+    complete: bool = False
+    """Whether every partition was covered since the last complete report, and none failed now."""
+    no_data: bool = False
+    """Whether the scanner found nothing to work on, not even empty partitions."""
+    errors: Mapping[int, Exception] = attrs.field(factory=dict, converter=_read_only)
+    """The partitions that failed or hung. -1 stands for work that belongs to no partition."""
+    pending: tuple[int, ...] = ()
+    """The partitions that are still at work."""
+    backlog: int = 0
+    """Overdue items that are still waiting, stuck ones included."""
+    oldest_overdue: float = 0.0
+    """The age of the oldest of them, in seconds."""
+    stuck: tuple[Stuck, ...] = ()
+    stuck_count: int = 0
+    """May exceed `len(stuck)`, which is bounded."""
+
+    @property
+    def clean(self) -> bool:
+        """Whether it is complete, with nothing stuck and no finding left unrepaired."""
+        return self.complete and not self.stuck_count and all(f.repaired for f in self.findings)
+
+
+@attrs.frozen(kw_only=True)
+class Summary(ScanResult):
+    """A whole run. `summary[name]` is one scanner's reports added up."""
+
+    scanners: Mapping[str, Report]
+
+    def __getitem__(self, name: str) -> Report:
+        return self.scanners[name]
+
+    @property
+    def complete(self) -> bool:
+        """Whether every cycle of every scanner covered all of its partitions."""
+        return all(report.complete for report in self.scanners.values())
+
+    @property
+    def clean(self) -> bool:
+        return all(report.clean for report in self.scanners.values())
+
+    @property
+    def no_data(self) -> bool:
+        return any(report.no_data for report in self.scanners.values())
+
+
+def add_up(earlier: Report, later: Report) -> Report:
+    return attrs.evolve(
+        later,
+        outcomes=_total(earlier, later),
+        findings=earlier.findings + later.findings,
+        planned=earlier.planned + later.planned,
+        duration=earlier.duration + later.duration,
+        complete=earlier.complete and later.complete,
+        errors={**earlier.errors, **later.errors},
+    )
+
+
+def summarize(reports: list[Report]) -> Summary:
+    return Summary(
+        outcomes=_total(*reports),
+        findings=[finding for report in reports for finding in report.findings],
+        planned=[step for report in reports for step in report.planned],
+        scanners=types.MappingProxyType({report.scanner: report for report in reports}),
+    )
+
+
+def _total(*results: ScanResult) -> Mapping[str, int]:
+    return sum((collections.Counter(each.outcomes) for each in results), collections.Counter())

@@ -1,0 +1,63 @@
+"""Reading what is due from a sorted set of deadlines."""
+
+from collections.abc import Sequence
+
+from ffscan._errors import ServerError
+from ffscan._io.connection import Command
+from ffscan._io.replies import expect
+from ffscan._io.router import Router
+from ffscan._runner.sweep import Due, Entry, Sweep, seek
+from ffscan._text import printable
+
+
+class SortedSet:
+    """The reading half of an `Index`. It pages by rank, which costs the same at any depth."""
+
+    def __init__(self, router: Router, key: bytes, *, unit_ms: int, all_ours: bool = True) -> None:
+        self.router, self.key, self.unit_ms, self._all_ours = router, key, unit_ms, all_ours
+
+    async def fetch(self, sweep: Sweep, limit: int) -> Due:
+        cutoff_ms = sweep.cutoff_ms
+        if cutoff_ms is None:
+            head, cutoff_ms, _ = await self._read(0, 1, None)
+            if not head or head[0].score * self.unit_ms > cutoff_ms:
+                return Due((), cutoff_ms, last=True)
+        cutoff = cutoff_ms / self.unit_ms
+        rank, size = max(0, sweep.rank - 1), max(limit, 50) + 1
+        step_back = size // 2
+        while True:
+            rows, now_ms, total = await self._read(rank, size, cutoff)
+            side = seek(rank, rows, size, sweep.after)
+            if side == 0:
+                break
+            rank = max(0, rank - step_back) if side > 0 else rank + size - 1
+            step_back *= 2 if side > 0 else 1
+        fresh = [row for row in rows if sweep.after is None or row > sweep.after]
+        due = [row for row in fresh if row.score <= cutoff]
+        rank += len(rows) - len(fresh)
+        return Due(
+            due[:limit],
+            cutoff_ms if sweep.cutoff_ms is None else now_ms,
+            last=len(due) <= limit and (len(rows) < size or len(due) < len(fresh)),
+            rank=rank,
+            count=max(len(due), total - rank) if due and self._all_ours else None,
+        )
+
+    async def still_filed(self, entries: Sequence[Entry]) -> list[bool]:
+        """Whether each entry is still in the set, with the same score."""
+        command: Command = ("ZMSCORE", self.key, *(entry.member for entry in entries))
+        (scores,) = (await self.router.send(self.key, [command])).checked()
+        return [s is not None and float(s) == e.score for e, s in zip(entries, scores, strict=True)]
+
+    async def _read(
+        self, rank: int, size: int, cutoff: float | None
+    ) -> tuple[list[Entry], int, int]:
+        commands: list[Command] = [("ZRANGE", self.key, rank, rank + size - 1, "WITHSCORES")]
+        if cutoff is not None:
+            commands.append(("ZCOUNT", self.key, "-inf", cutoff))
+        answer = await self.router.send(self.key, commands, clock=True)
+        if getattr(answer.values[0], "code", "") == "WRONGTYPE":
+            raise ServerError(f"{printable(self.key)} is not a sorted set", code="WRONGTYPE")
+        flat, *total = answer.checked()
+        rows = list(map(Entry, map(float, expect(flat, list)[1::2]), flat[::2]))
+        return rows, answer.now_ms, sum(total)

@@ -1,0 +1,168 @@
+"""A deadline sweep's position and back-off table, as a value. No I/O and no clock.
+
+A sweep walks one index from its lowest entry up to the time at which it began. Its position is
+the last entry that it dealt with, so whatever has to stay in the index is simply passed.
+"""
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from ffscan._errors import NodeError, describe
+from ffscan._runner.results import Stuck
+
+STRIKES = 3
+REST_CYCLES = 10
+MAX_TRACKED = 10_000
+"""Stuck items that a partition remembers. Any more are counted, and tried every cycle."""
+
+
+class Entry(NamedTuple):
+    """Entries sort as the index does."""
+
+    score: float
+    member: bytes
+
+
+class Fate(enum.Enum):
+    DONE = enum.auto()
+    """It is no longer due."""
+    FOREIGN = enum.auto()
+    """It stays, and is not ours to worry about."""
+    WAITING = enum.auto()
+    """It stays through no fault of its own: a dry run, a lock, or trouble with the node."""
+    EARLY = enum.auto()
+    """It is filed as due but is not. That is stuck, yet resting could make it late."""
+    FAILED = enum.auto()
+    RESTING = enum.auto()
+
+
+@attrs.frozen
+class Verdict:
+    outcome: str
+    """The name under which it is counted, if any."""
+    fate: Fate = Fate.DONE
+    detail: str = ""
+    """Why it is stuck, or what a dry run would do."""
+    fault: Exception | None = None
+    """Trouble with the node. It fails the pass, once the rest of the batch is recorded."""
+
+
+RESTING = Verdict("resting", Fate.RESTING)
+GONE = Verdict("gone")
+"""Someone else dealt with it, or moved its deadline."""
+
+
+def plan(action: str) -> Verdict:
+    return Verdict("planned", Fate.WAITING, action)
+
+
+def blame(error: Exception) -> Verdict:
+    """The verdict for an error: trouble with a node is never held against an item."""
+    if isinstance(error, NodeError):
+        return Verdict("", Fate.WAITING, fault=error)
+    return Verdict("error", Fate.FAILED, describe(error))
+
+
+@attrs.frozen
+class Due:
+    """The next entries that a sweep has to deal with."""
+
+    entries: Sequence[Entry]
+    now_ms: int
+    """By the clock of the server that holds the index."""
+    last: bool
+    rank: int = 0
+    """How many entries lie before these, for an index that is read by rank."""
+    count: int | None = None
+    """How many of ours are due from here on, if that is known."""
+
+
+@attrs.frozen
+class Record:
+    stuck: Stuck
+    score: float
+    strikes: int
+    rests_until: int
+    seen_in: int
+
+
+@attrs.frozen(kw_only=True)
+class Sweep:
+    table: Mapping[bytes, Record] = attrs.field(factory=dict)
+    number: int = 0
+    cycle: int = 0
+    cutoff_ms: int | None = None
+    """What counts as due. None between sweeps."""
+    after: Entry | None = None
+    rank: int = 0
+    """How many entries it believes to lie behind it."""
+    untracked: int = 0
+    waiting: int = 0
+    oldest_left: float | None = None
+    """The score of the first entry of ours that this sweep left in place."""
+
+
+def begin(previous: Sweep, cycle: int, now_ms: int) -> Sweep:
+    return Sweep(table=previous.table, number=previous.number + 1, cycle=cycle, cutoff_ms=now_ms)
+
+
+def is_resting(sweep: Sweep, entry: Entry, cycle: int) -> bool:
+    record = sweep.table.get(entry.member)
+    return record is not None and record.score == entry.score and cycle <= record.rests_until
+
+
+def advance(
+    sweep: Sweep, due: Due, verdicts: Sequence[Verdict], cycle: int, partition: int
+) -> Sweep:
+    """The sweep after `due`, whose entries have one verdict each."""
+    table, rank = dict(sweep.table), due.rank
+    untracked, waiting, oldest = sweep.untracked, sweep.waiting, sweep.oldest_left
+    for entry, verdict in zip(due.entries, verdicts, strict=True):
+        old = table.pop(entry.member, None)
+        rank += verdict.fate is not Fate.DONE
+        if verdict.fate in (Fate.DONE, Fate.FOREIGN):
+            continue
+        oldest = entry.score if oldest is None else oldest
+        if verdict.fate in (Fate.WAITING, Fate.RESTING):
+            if old:
+                table[entry.member] = attrs.evolve(old, seen_in=sweep.number)
+            else:
+                waiting += 1
+        elif len(table) < MAX_TRACKED:
+            earlier = old.strikes if old and old.score == entry.score else 0
+            strikes = earlier + 1 if verdict.fate is Fate.FAILED else 0
+            table[entry.member] = Record(
+                Stuck(partition=partition, member=entry.member, error=verdict.detail),
+                entry.score,
+                strikes=strikes % STRIKES,
+                rests_until=cycle + REST_CYCLES if strikes == STRIKES else 0,
+                seen_in=sweep.number,
+            )
+        else:
+            untracked += 1
+    if due.last:
+        table = {member: each for member, each in table.items() if each.seen_in == sweep.number}
+    return attrs.evolve(
+        sweep,
+        table=table,
+        cutoff_ms=None if due.last else sweep.cutoff_ms,
+        after=None if due.last else due.entries[-1],
+        rank=0 if due.last else rank,
+        untracked=untracked,
+        waiting=waiting,
+        oldest_left=oldest,
+    )
+
+
+def seek(rank: int, rows: Sequence[Entry], asked: int, after: Entry | None) -> int:
+    """Where a page read by rank lies: 0 at the sweep's position, 1 beyond it, -1 short of it.
+
+    Other processes add and remove entries, so ranks shift. A page has skipped nothing if it
+    starts at the head of the index, or overlaps what was dealt with.
+    """
+    if rank and (not rows or after is None or rows[0] > after):
+        return 1
+    return -1 if len(rows) == asked and after is not None and rows[-1] <= after else 0
