@@ -1,0 +1,1 @@
+"""The command line: arguments, signals and output. It decides nothing about scanning."""

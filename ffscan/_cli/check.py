@@ -1,0 +1,133 @@
+"""`ffscan check`."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import click
+
+from ffscan._cli import options
+from ffscan._cli.logs import log_to_stderr, say
+from ffscan._cli.progress import ProgressBar
+from ffscan._cli.signals import run_until_signal
+from ffscan._cli.status import Status
+from ffscan._cli.stdout import Stdout
+from ffscan._cli.verdict import failure_lines, planned_lines, status_of
+from ffscan._flowfabric.reconciler import IndexReconciler
+from ffscan._runner.results import Finding, Report
+from ffscan._service.config import Config
+from ffscan._service.run import run_with_progress
+from ffscan._text import plural, printable
+
+_MEANINGS = {
+    "missing_entry": "absent from an index that its state calls for",
+    "surplus_entry": "in an index against its state",
+    "wrong_score": "in the right index with the wrong score",
+    "unlisted": "a core that all_executions lacks",
+    "missing_core": "listed in all_executions, without a core",
+    "orphan_entry": "in an index, without a core",
+    "unknown_state": "a state or key that ffscan does not know, and never touches",
+}
+
+
+@click.command()
+@click.option("--repair", is_flag=True, help="Fix what is found.")
+@click.option(
+    "--max-repairs", type=int, default=1000, show_default=True, help="Stop repairing after so many."
+)
+@click.option("--format", "style", type=click.Choice(["table", "jsonl"], False), default="table")
+@options.flowfabric
+@options.connection
+def check(
+    url: str | None,
+    repair: bool,
+    max_repairs: int,
+    style: str,
+    namespace: str | None,
+    instance_tag: str | None,
+    dry_run: bool | None,
+    **flags: Any,
+) -> Status:
+    """Audit FlowFabric's indexes once, both ways."""
+    # What the runner would log about the cycle is this command's output.
+    log_to_stderr().addFilter(lambda record: not hasattr(record, "scanner"))
+    scanner = IndexReconciler(
+        repair=repair,
+        max_repairs=max_repairs,
+        scan_keyspace=True,
+        namespace=namespace,
+        instance_tag=instance_tag,
+    )
+    cfg = Config(
+        options.require_url(url), scanners=[scanner], cycles=1, dry_run=bool(dry_run), **flags
+    )
+
+    async def work() -> Status:
+        with ProgressBar() as bar:
+            summary = await run_with_progress(
+                cfg, lambda done, total: bar.show(done / total, f"{done} of {total} parts")
+            )
+        report, out = summary[scanner.name], Stdout()
+        lines = (_table if style == "table" else _json_lines)(report.findings)
+        await out.write("".join(line + "\n" for line in lines).encode())
+        if style == "table":
+            await out.write(planned_lines(report))
+        for line in failure_lines(report):
+            say(f"error: {line}")
+        if report.complete and not report.outcomes["checked"] and not report.findings:
+            whose = " that passes the filter" if namespace or instance_tag else ""
+            say(f"error: found no data: not one execution{whose}; check the URL and the options")
+            return Status.FAILED
+        if not report.no_data:
+            say(_closing_line(report, repair))
+        return status_of(summary)
+
+    return run_until_signal(work)
+
+
+def _json_lines(findings: Sequence[Finding]) -> Iterator[str]:
+    return (json.dumps(attrs.asdict(finding)) for finding in findings)
+
+
+def _table(findings: Sequence[Finding]) -> Iterator[str]:
+    order = list(_MEANINGS)
+    ranked = sorted(
+        findings, key=lambda f: (order.index(f.kind), f.partition, f.key, f.execution_id or "")
+    )
+    for kind, group in itertools.groupby(ranked, key=lambda finding: finding.kind):
+        rows = [
+            (
+                printable(f.execution_id or "-"),
+                printable(f.key),
+                printable(f.detail),
+                "repaired" * f.repaired,
+            )
+            for f in group
+        ]
+        yield f"{kind} ({len(rows):,}): {_MEANINGS[kind]}"
+        rows.insert(0, ("EXECUTION", "KEY", "DETAIL", ""))
+        widths = [min(80, max(map(len, column))) for column in zip(*rows, strict=True)]
+        for row in rows:
+            yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+        yield ""
+
+
+def _closing_line(report: Report, repair: bool) -> str:
+    counts = report.outcomes
+    parts = [
+        f"{plural(counts['checked'], 'execution')} checked",
+        plural(len(report.findings), "finding"),
+    ]
+    for name, words in {
+        "repaired": "repaired",
+        "capped": "left for --max-repairs",
+        "foreign": "of other tenants",
+        "unattributed": "without a tenant",
+    }.items():
+        if counts[name]:
+            parts.append(f"{counts[name]:,} {words}")
+    state = "clean" if report.clean else "not clean" if report.complete else "INCOMPLETE"
+    fixable = not repair and any(each.kind != "unknown_state" for each in report.findings)
+    return f"{state}: {', '.join(parts)}" + "; --repair fixes them" * fixable

@@ -1,0 +1,59 @@
+"""The `ffscan` command."""
+
+import io
+import re
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from ffscan._cli.check import check
+from ffscan._cli.logs import say
+from ffscan._cli.run import run
+from ffscan._cli.scan import scan
+from ffscan._cli.status import Status
+from ffscan._errors import ConfigError, Error, describe
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ffscan")
+def ffscan() -> None:
+    """Scan Redis or Valkey without missing a key, and run background scanners.
+
+    \b
+    Exit status: 0 complete and clean; 1 failed; 2 bad usage, configuration or
+    checkpoint; 3 finished with gaps, stuck items or findings; 130 interrupted.
+    """
+
+
+@ffscan.command()
+def demo() -> int:
+    """See it all work on a throwaway cluster."""
+    from ffscan._demo.demo import run_demo
+
+    return run_demo()
+
+
+for command in (scan, run, check):
+    ffscan.add_command(command)
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(_outcome())
+
+
+def _outcome() -> int:
+    try:
+        return int(ffscan.main(prog_name="ffscan", standalone_mode=False))
+    except (click.Abort, KeyboardInterrupt):
+        return Status.INTERRUPTED
+    except click.ClickException as error:
+        error.show(text := io.StringIO())
+        # Click quotes a stray argument, which may well be a URL.
+        sys.stderr.write(re.sub(r"(?<=://).*(?=@)|(?<=password=).+", "***", text.getvalue()))
+        return Status.BAD_USAGE
+    except Error as error:
+        say(f"error: {describe(error)}")
+        return Status.BAD_USAGE if isinstance(error, ConfigError) else Status.FAILED

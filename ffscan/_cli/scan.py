@@ -1,0 +1,128 @@
+"""`ffscan scan`."""
+
+import functools
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ffscan._cli import formats, options
+from ffscan._cli.checkpoint import Checkpoint
+from ffscan._cli.logs import log_to_stderr, say
+from ffscan._cli.progress import ProgressBar
+from ffscan._cli.signals import run_until_signal
+from ffscan._cli.status import Status
+from ffscan._cli.stdout import ReaderGoneError, Stdout
+from ffscan._errors import ScanError, describe
+from ffscan._io.client import PATIENCE, open_client
+from ffscan._io.endpoint import Endpoint, parse_endpoint
+from ffscan._scan.driver import open_scan
+from ffscan._scan.session import Options
+from ffscan._tasks import background
+from ffscan._text import plural
+from ffscan.state import ScanState
+from ffscan.state._resume import require_filter
+
+
+@click.command()
+@click.option("--match", metavar="PATTERN", help="Only keys that match this glob.")
+@click.option("--type", help="Only keys of this type.")
+@click.option("--count", type=int, help="SCAN's COUNT.")
+@click.option(
+    "--checkpoint", type=Path, metavar="FILE", help="Keep progress here, and go on from it."
+)
+@click.option(
+    "--format", "style", type=click.Choice(["lines", "nul", "jsonl"], False), default="lines"
+)
+@click.option(
+    "--allow-non-covered-slots", is_flag=True, help="Finish without slots that nobody serves."
+)
+@click.option("--rate", type=float, help="At most so many SCAN calls per second on each node.")
+@click.option("--read-from", type=click.Choice(["primary", "replica"], False), default="primary")
+@click.option(
+    "--patience",
+    type=float,
+    default=PATIENCE,
+    metavar="SECONDS",
+    show_default=True,
+    help="How long to wait out a fault.",
+)
+@options.connection
+def scan(
+    url: str | None,
+    password_file: str | None,
+    address_map: dict[str, str] | None,
+    match: str | None,
+    type: str | None,
+    checkpoint: Path | None,
+    style: str,
+    **tuning: Any,
+) -> Status:
+    """Print every key of a server or a cluster, at least once."""
+    log_to_stderr()
+    endpoint = parse_endpoint(
+        options.require_url(url), password_file=password_file, address_map=address_map
+    )
+    export = _Export(ScanState.start(match=match, type=type), style, checkpoint)
+    try:
+        status = run_until_signal(functools.partial(export.run, endpoint, Options(**tuning)))
+    except (ScanError, ReaderGoneError) as error:
+        say(f"error: {describe(error)}")
+        status = Status.FAILED
+    finally:
+        if export.checkpoint:
+            export.checkpoint.save()
+    say(export.closing_line())
+    return status
+
+
+class _Export:
+    def __init__(self, state: ScanState, style: str, path: Path | None) -> None:
+        self._state, self._style, self._keys = state, style, 0
+        self._out = Stdout(formats.terminator(style))
+        self._started = time.monotonic()
+        self._was_complete = False
+        self.checkpoint = Checkpoint(path, self._out) if path else None
+        if self.checkpoint:
+            if saved := self.checkpoint.load():
+                require_filter(saved, state.filter)
+                self._state, self._was_complete = saved, saved.complete
+                self._out.end_torn_record()
+            self.checkpoint.write(self._state)
+
+    async def run(self, endpoint: Endpoint, tuning: Options) -> Status:
+        out = self._out
+        async with (
+            open_client(endpoint, PATIENCE) as client,
+            open_scan(client, self._state, tuning) as pages,
+            background() as nursery,
+        ):
+            if self.checkpoint:
+                nursery.start_soon(self.checkpoint.keep_saving)
+            with ProgressBar() as bar:
+                async for page in pages:
+                    with bar.aside(out.is_terminal and bool(page.keys)):
+                        await out.write(
+                            formats.render(page.keys, self._style, terminal=out.is_terminal)
+                        )
+                    self._state, self._keys = page.state, self._keys + len(page.keys)
+                    self._was_complete &= page.state.complete
+                    if self.checkpoint:
+                        self.checkpoint.note(page.state)
+                    rate = self._keys / (time.monotonic() - self._started)
+                    bar.show(page.state.progress, f"{plural(self._keys, 'key')}, {rate:,.0f}/s")
+        return Status.CLEAN if self._state.complete else Status.UNCLEAN
+
+    def closing_line(self) -> str:
+        state = self._state
+        work = f"{plural(self._keys, 'key')} in {time.monotonic() - self._started:.1f} s"
+        if self._was_complete:
+            return "the checkpoint's scan is already complete; delete the file to scan again"
+        if state.complete:
+            return f"complete: {work}"
+        again = "; the same command goes on from the checkpoint" if self.checkpoint else ""
+        missing = str(state.gaps | state.remaining)
+        if not state.finished and len(missing) > 200:
+            missing = missing[:200].rpartition(",")[0] + " and more"
+        return f"incomplete: {work}, slots {missing} are missing{again}"

@@ -1,0 +1,69 @@
+"""Writing to stdout without a buffer, and without a slow reader holding up a signal."""
+
+import array
+import contextlib
+import fcntl
+import os
+import select
+import stat
+import termios
+
+import trio
+
+from ffscan._errors import Error
+
+_FD = 1
+
+
+class ReaderGoneError(Error):
+    pass
+
+
+class Stdout:
+    def __init__(self, terminator: bytes = b"\n") -> None:
+        self.written = 0
+        self.is_terminal = os.isatty(_FD)
+        self._terminator = terminator
+        self._mode = os.fstat(_FD).st_mode
+        self._turn = trio.StrictFIFOLock()
+
+    async def write(self, records: bytes) -> None:
+        if records:
+            async with self._turn:
+                await trio.to_thread.run_sync(self._write, records, abandon_on_cancel=True)
+
+    def taken(self) -> int:
+        """How many of the bytes written are safe: not still in a pipe, which may be closed."""
+        written, waiting = self.written, array.array("i", [0])
+        with contextlib.suppress(OSError):
+            if stat.S_ISFIFO(self._mode):
+                fcntl.ioctl(_FD, termios.FIONREAD, waiting)
+            elif stat.S_ISREG(self._mode):
+                os.fsync(_FD)
+        return written - waiting[0]
+
+    def end_torn_record(self) -> None:
+        """If a crash left half a record in the file, keep the next one from being glued to it."""
+        if stat.S_ISREG(self._mode):
+            with contextlib.suppress(OSError), open("/dev/stdout", "rb") as file:
+                file.seek(-1, os.SEEK_END)
+                if file.read() != self._terminator:
+                    os.write(_FD, self._terminator)
+
+    def _write(self, records: bytes) -> None:
+        # A pipe takes up to PIPE_BUF bytes whole or not at all, so no kill cuts a record in two.
+        piece = select.PIPE_BUF if stat.S_ISFIFO(self._mode) else len(records)
+        start = 0
+        while start < len(records):
+            end = records.rfind(self._terminator, start, start + piece) + 1 or start + piece
+            try:
+                count = os.write(_FD, records[start:end])
+            except BlockingIOError:
+                select.select([], [_FD], [])
+                continue
+            except BrokenPipeError:
+                raise ReaderGoneError("the output was closed before the end") from None
+            except OSError as error:
+                raise Error(f"cannot write the output: {error.strerror}") from None
+            start += count
+            self.written += count
