@@ -6,8 +6,9 @@ from typing import Any, Unpack
 
 from ffscan._errors import ConfigError
 from ffscan._io.connection import Command, pack
+from ffscan._io.credentials import Access
 from ffscan._io.discovery import Discovery
-from ffscan._io.endpoint import Access, Endpoint, parse_endpoint
+from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._io.nodes import Nodes
 from ffscan._io.router import Answer, Router
 from ffscan._tasks import background, open_nursery

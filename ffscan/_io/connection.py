@@ -160,18 +160,7 @@ class _Link(redis.Connection):
         return values
 
     def _log_in(self) -> socket.socket:
-        try:
-            credentials = self._endpoint.credentials()
-        except Exception as error:
-            # What a provider raises may hold the secret, so only ffscan's own words are shown.
-            reason = error if isinstance(error, Error) else type(error).__name__
-            raise AccessError(
-                f"cannot get the credentials for {self._address}: {reason}",
-                code=faults.UNREACHABLE,
-                node=self._address,
-            ) from None
-        if credentials:
-            self.credential_provider = _Fixed(credentials)
+        self.credential_provider = self._endpoint.credentials  # type: ignore[assignment]
         self.connect()  # type: ignore[no-untyped-call]
         assert self._stream
         return self._stream
@@ -218,11 +207,3 @@ class _Link(redis.Connection):
                 self._twin.close()
             self._twin = stream.dup()
             self._twin.setblocking(False)
-
-
-class _Fixed(redis.CredentialProvider):
-    def __init__(self, credentials: Any) -> None:
-        self._credentials = credentials
-
-    def get_credentials(self) -> Any:
-        return self._credentials

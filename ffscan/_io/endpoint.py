@@ -1,39 +1,22 @@
 """Where to connect and as whom. A URL may hold a password, so no error here quotes from it."""
 
-import os
 import re
 import ssl
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Protocol, TypedDict, Unpack
+from typing import Unpack
 from urllib.parse import unquote, unquote_to_bytes
 
 import attrs
 
 from ffscan import _checks
 from ffscan._errors import ConfigError
+from ffscan._io.credentials import PASSWORD_VARIABLE, Access, Credentials
 from ffscan._text import suggest
 
-PASSWORD_VARIABLE = "FFSCAN_PASSWORD"
 _SCHEMES = ("redis", "rediss", "valkey", "valkeys", "unix")
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_server_name", "ssl_cert_reqs")
 _OPTIONS = ("db", "username", "password", "socket_timeout", *_TLS_OPTIONS)
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?", re.A)
-
-
-class CredentialProvider(Protocol):
-    """What redis-py's credential providers offer: `(password,)` or `(username, password)`."""
-
-    def get_credentials(self) -> tuple[str] | tuple[str, str]: ...
-
-
-class Access(TypedDict, total=False):
-    """What a URL cannot say. The first of the three password sources that is given wins."""
-
-    credential_provider: CredentialProvider | None
-    password_file: str | os.PathLike[str] | None
-    password: str | None
-    address_map: Mapping[str, str] | None
 
 
 @attrs.frozen(kw_only=True)
@@ -46,19 +29,7 @@ class Endpoint:
     tls: ssl.SSLContext | None
     server_name: str | None
     address_map: Mapping[str, str]
-    username: str | None
-    password: bytes | None = attrs.field(repr=False)
-    password_file: str | os.PathLike[str] | None
-    provider: CredentialProvider | None = attrs.field(repr=False)
-
-    def credentials(self) -> tuple[str | bytes, ...]:
-        """The arguments of AUTH, if any. Blocks: the provider or the file is asked every time."""
-        if self.provider:
-            return self.provider.get_credentials()
-        password = read_password(self.password_file) if self.password_file else self.password
-        if self.username:
-            return self.username, password or b""
-        return (password,) if password else ()
+    credentials: Credentials
 
     def locate(self, host: str, port: int) -> str:
         """The address at which to reach a node that announces `host` and `port`."""
@@ -88,20 +59,8 @@ def parse_endpoint(url: str, **access: Unpack[Access]) -> Endpoint:
     secure = scheme in ("rediss", "valkeys")
     if not secure and options.keys() & set(_TLS_OPTIONS):
         raise ConfigError("the URL has ssl_ options but no TLS; start it with rediss://")
-    username, _, in_url = userinfo.partition(":")
-    provider, password_file = access.get("credential_provider"), access.get("password_file")
-    if provider is not None and not hasattr(provider, "get_credentials"):
-        raise ConfigError("credential_provider must have a get_credentials method")
-    if not isinstance(given := access.get("password"), str | None):
-        raise ConfigError("password must be text")
-    if password_file:
-        read_password(password_file)
-    password = (
-        os.fsencode(given or "")
-        or unquote_to_bytes(in_url)
-        or options.get("password", "").encode()
-        or os.fsencode(os.environ.get(PASSWORD_VARIABLE, ""))
-    )
+    username, _, password = userinfo.partition(":")
+    in_url = unquote_to_bytes(password) or options.get("password", "").encode()
     return Endpoint(
         seeds=seeds,
         db=int(db),
@@ -109,27 +68,14 @@ def parse_endpoint(url: str, **access: Unpack[Access]) -> Endpoint:
         tls=_tls_context(options) if secure else None,
         server_name=options.get("ssl_server_name"),
         address_map=_address_map(access.get("address_map") or {}),
-        username=unquote(username) or options.get("username"),
-        password=password or None,
-        password_file=password_file,
-        provider=provider,
+        credentials=Credentials.choose(
+            unquote(username) or options.get("username"), in_url, access
+        ),
     )
 
 
 def is_postgres(url: object) -> bool:
     return isinstance(url, str) and url.strip().lower().startswith(("postgresql://", "postgres://"))
-
-
-def read_password(path: str | os.PathLike[str]) -> bytes:
-    try:
-        with Path(path).open("rb") as file:
-            password = file.read(1 << 16).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
-    except (OSError, TypeError, ValueError) as error:
-        reason = getattr(error, "strerror", "not a path")
-        raise ConfigError(f"cannot read password_file ({reason}); check its path") from None
-    if not password:
-        raise ConfigError("password_file is empty; write the password into it")
-    return password
 
 
 def join_address(host: str, port: int) -> str:
@@ -145,6 +91,17 @@ def split_address(address: str, default_port: int = 6379) -> tuple[str, int]:
     return parts["v6"] or parts["name"], port
 
 
+def split_userinfo(rest: str) -> tuple[str, str]:
+    """Split what follows the scheme, unless part of a password could be taken for a host."""
+    userinfo, _, rest = rest.rpartition("@")
+    if re.search("[/?#]", userinfo) or "#" in rest:
+        raise ConfigError(
+            "the URL has a stray /, ?, # or @; in a password or path, write them as "
+            f"%2F, %3F, %23 and %40, or pass the password in {PASSWORD_VARIABLE}"
+        )
+    return userinfo, rest
+
+
 def _split(url: str) -> tuple[str, str, str, str]:
     if is_postgres(url):
         raise ConfigError(
@@ -155,12 +112,7 @@ def _split(url: str) -> tuple[str, str, str, str]:
     if not found or scheme.lower() not in _SCHEMES:
         known = ", ".join(f"{name}://" for name in _SCHEMES)
         raise ConfigError(f"the URL's scheme is missing or unknown; start it with one of {known}")
-    userinfo, _, rest = rest.rpartition("@")
-    if re.search("[/?#]", userinfo) or "#" in rest:
-        raise ConfigError(
-            "the URL has a stray /, ?, # or @; in a password or path, write them as "
-            f"%2F, %3F, %23 and %40, or pass the password in {PASSWORD_VARIABLE}"
-        )
+    userinfo, rest = split_userinfo(rest)
     location, _, query = rest.partition("?")
     return scheme.lower(), userinfo, location, query
 

@@ -8,7 +8,7 @@ import hiredis
 import redis
 
 from ffscan._errors import AccessError, Error, NodeError, ServerError
-from ffscan._io.endpoint import PASSWORD_VARIABLE
+from ffscan._io.credentials import PASSWORD_VARIABLE
 from ffscan._text import printable
 
 UNREACHABLE = "UNREACHABLE"

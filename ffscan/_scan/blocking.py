@@ -11,7 +11,8 @@ from typing import Literal, Unpack
 import trio
 
 from ffscan._io.client import PATIENCE, open_client
-from ffscan._io.endpoint import Access, Endpoint, parse_endpoint
+from ffscan._io.credentials import Access
+from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._scan.driver import open_scan
 from ffscan._scan.session import Options, Page
 from ffscan.state import ScanState

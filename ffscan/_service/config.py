@@ -11,7 +11,8 @@ from ffscan._checks import checked
 from ffscan._errors import ConfigError
 from ffscan._flowfabric.reconciler import IndexReconciler
 from ffscan._flowfabric.suspensions import SuspensionTimeoutScanner
-from ffscan._io.endpoint import CredentialProvider, Endpoint, parse_endpoint
+from ffscan._io.credentials import CredentialProvider
+from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._runner.context import Scanner, check_interval, check_partitions
 from ffscan._runner.results import Report
 

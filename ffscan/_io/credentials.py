@@ -1,0 +1,73 @@
+"""Where a password comes from."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol, Self, TypedDict
+
+import attrs
+
+from ffscan._errors import AccessError, ConfigError, Error
+
+PASSWORD_VARIABLE = "FFSCAN_PASSWORD"
+
+
+class CredentialProvider(Protocol):
+    """What redis-py's credential providers offer: `(password,)` or `(username, password)`."""
+
+    def get_credentials(self) -> tuple[str] | tuple[str, str]: ...
+
+
+class Access(TypedDict, total=False):
+    """What a URL cannot say. The first of the three password sources that is given wins."""
+
+    credential_provider: CredentialProvider | None
+    password_file: str | os.PathLike[str] | None
+    password: str | None
+    address_map: Mapping[str, str] | None
+
+
+@attrs.frozen
+class Credentials:
+    username: str | None
+    password: bytes = attrs.field(repr=False)
+    file: str | os.PathLike[str] | None
+    provider: CredentialProvider | None = attrs.field(repr=False)
+
+    @classmethod
+    def choose(cls, username: str | None, in_url: bytes, access: Access) -> Self:
+        """What `access` gives beats the URL, which beats the environment."""
+        provider, file = access.get("credential_provider"), access.get("password_file")
+        if provider is not None and not hasattr(provider, "get_credentials"):
+            raise ConfigError("credential_provider must have a get_credentials method")
+        if not isinstance(given := access.get("password"), str | None):
+            raise ConfigError("password must be text")
+        if file:
+            _read_password(file)
+        password = os.fsencode(given or in_url or os.environ.get(PASSWORD_VARIABLE, ""))
+        return cls(username, password, file, provider)
+
+    def get_credentials(self) -> tuple[str | bytes, ...]:
+        """The arguments of AUTH, if any. Blocks: the provider or the file is asked every time."""
+        try:
+            if self.provider:
+                return self.provider.get_credentials()
+            password = _read_password(self.file) if self.file else self.password
+        except Exception as error:
+            # What a provider raises may hold the secret, so only ffscan's own words are shown.
+            reason = error if isinstance(error, Error) else type(error).__name__
+        else:
+            return (self.username, password) if self.username else (password,) * bool(password)
+        raise AccessError(f"cannot get the credentials: {reason}")
+
+
+def _read_password(path: str | os.PathLike[str]) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            password = file.read(1 << 16).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+    except (OSError, TypeError, ValueError) as error:
+        reason = getattr(error, "strerror", "not a path")
+        raise ConfigError(f"cannot read password_file ({reason}); check its path") from None
+    if not password:
+        raise ConfigError("password_file is empty; write the password into it")
+    return password
