@@ -1,0 +1,292 @@
+"""A deterministic cluster in memory, which answers the requests of `ffscan.state`.
+
+Each fault takes one number, from which it makes all its choices. A fault does nothing where it
+would lead into one of the cases that docs/scanning.md lists as invisible to any client.
+"""
+
+import hashlib
+import itertools
+
+import attrs
+
+from ffscan.state import (
+    Failed,
+    Listing,
+    Node,
+    PageScanned,
+    ReadSlots,
+    ScanPage,
+    SlotSet,
+    SlotsRead,
+    Survey,
+    Surveyed,
+    Topology,
+    key_slot,
+)
+from ffscan.state._slot_reads import MAX_LISTED_KEYS, choose_batch
+
+TAGS = {key_slot(tag): tag for tag in "bfcgad"}  # two in each third of the slots
+PAGE = 3
+
+
+@attrs.define
+class Server:
+    id: str
+    run: int = 0
+    up: bool = True
+
+    def position(self, key):
+        """Where the key lies in this process's hash table."""
+        digest = hashlib.blake2s(b"%s %d %s" % (self.id.encode(), self.run, key)).digest()
+        return 1 + int.from_bytes(digest[:3])
+
+
+@attrs.define(eq=False)
+class Shard:
+    primary: Server
+    replica: Server
+    owned: SlotSet
+    epoch: int
+    keys: set = attrs.field(factory=set)
+    migrating: SlotSet = attrs.field(factory=SlotSet)
+    importing: SlotSet = attrs.field(factory=SlotSet)
+    stale: frozenset | None = None
+    """The replica's keys, while it is cut off."""
+    deposed: SlotSet | None = None
+    """The slots that the replica still claims, having been the primary when it was cut off."""
+
+
+class Cluster:
+    FAULTS = (
+        *("open_migration", "move_keys", "finish_migration", "undo_migration", "move_slot"),
+        *("move_keys_back", "unmark_source"),
+        *("fail_over", "restart", "kill", "depose", "cut_replica", "heal", "write", "delete"),
+    )
+
+    def __init__(self, *, slot_cursors, heavy=False):
+        self.slot_cursors = slot_cursors
+        self.heavy = min(TAGS) if heavy else None
+        bounds = itertools.pairwise([0, 5461, 10923, 16384])
+        self.shards = [
+            Shard(Server(f"p{i}"), Server(f"r{i}"), SlotSet.span(*span), i)
+            for i, span in enumerate(bounds)
+        ]
+        self.migrations = {}
+        self.unnoticed = set()
+        """Slots that lost their source's mark. Their keys stay away until a survey has seen that."""
+        self.lasting = set()
+        self._names = itertools.count()
+        for n in range(30):
+            self.write(n)
+
+    def mark_start(self):
+        self.lasting = {key for shard in self.shards for key in shard.keys}
+
+    # Faults
+
+    def write(self, n):
+        slot = self._slot(n)
+        holder = self.migrations.get(slot) or self._owner(slot)
+        holder.keys.add(b"{%s}%d" % (TAGS[slot].encode(), next(self._names)))
+
+    def delete(self, n):
+        if keys := sorted(self._shard(n).keys):
+            self._shard(n).keys.remove(key := keys[n // 3 % len(keys)])
+            self.lasting.discard(key)
+
+    def open_migration(self, n):
+        slot = self._slot(n)
+        if self._may_move(slot):
+            self.migrations[slot] = self._other(slot, n)
+            self._mark(slot)
+            self._carry(slot, self._owner(slot), self.migrations[slot], n % 4)
+
+    def move_keys(self, n):
+        if slot := self._open_slot(n):
+            self._carry(slot, self._owner(slot), self.migrations[slot], 1 + n % 3)
+
+    def move_keys_back(self, n):
+        if (slot := self._open_slot(n)) and slot not in self.unnoticed:
+            self._carry(slot, self.migrations[slot], self._owner(slot), 1 + n % 3)
+
+    def unmark_source(self, n):
+        """A migration that is called off on one side, which strands keys on the other."""
+        self.open_migration(n)
+        if (slot := self._open_slot(n)) and self._all_marked():
+            self._owner(slot).migrating -= SlotSet.of([slot])
+            self.unnoticed.add(slot)
+
+    def finish_migration(self, n):
+        if slot := self._open_slot(n):
+            self._hand_over(slot, self._close(slot))
+
+    def undo_migration(self, n):
+        if (slot := self._open_slot(n)) and slot not in self.unnoticed:
+            self._carry(slot, self._close(slot), self._owner(slot))
+
+    def move_slot(self, n):
+        """An atomic migration, or a whole legacy one between two requests."""
+        slot = self._slot(n)
+        if self._may_move(slot):
+            self._hand_over(slot, self._other(slot, n))
+
+    def fail_over(self, n):
+        shard = self._shard(n)
+        if shard.stale is None and shard.replica.up:
+            sound = self._all_up() and self._all_marked()
+            shard.primary, shard.replica = shard.replica, shard.primary
+            shard.epoch = 1 + max(each.epoch for each in self.shards)
+            if n // 3 % 3 and sound:  # Redis's replicas do not inherit the marks.
+                self.unnoticed.update(shard.migrating)
+                shard.migrating = shard.importing = SlotSet()
+
+    def restart(self, n):
+        shard = self._shard(n)
+        server = shard.replica if n // 3 % 4 == 0 else shard.primary
+        server.run, server.up = server.run + 1, True
+
+    def kill(self, n):
+        if self._all_marked() and not any(each.deposed for each in self.shards):
+            self._shard(n).primary.up = False
+
+    def depose(self, n):
+        shard = self._shard(n)
+        if shard.stale is None and self._all_up() and not (shard.migrating | shard.importing):
+            self.fail_over(n % 3)
+            shard.stale, shard.deposed = frozenset(shard.keys), shard.owned
+            for i in range(len(TAGS)):
+                self.write(i)
+
+    def cut_replica(self, n):
+        if (shard := self._shard(n)).stale is None:
+            shard.stale = frozenset(shard.keys)
+            self.write(n)
+
+    def heal(self, n=0):
+        """Bring every node back and restore lost marks. Migrations stay half done."""
+        for shard in self.shards:
+            shard.stale = shard.deposed = None
+            for server in shard.primary, shard.replica:
+                server.run, server.up = server.run + (not server.up), True
+        for slot in self.migrations:
+            self._mark(slot)
+
+    # Answers
+
+    def answer(self, request, between=lambda step: None):
+        """`between` is called between the listings of a slot read, which are not atomic."""
+        match request:
+            case Survey():
+                servers = [s for shard in self.shards for s in (shard.primary, shard.replica)]
+                return Surveyed(request, Topology([self._node(s.id) for s in servers if s.up]))
+            case ScanPage(of, node, replica):
+                reader = (replica or node).id
+                if not (self._find(node.id)[1].up and self._find(reader)[1].up):
+                    return Failed(request)
+                cursor, keys = self._scan(reader, int(of.cursor))
+                by_replica = replica and self._node(reader)
+                return PageScanned(request, self._node(node.id), cursor, keys, by_replica)
+            case ReadSlots(slots, node, others):
+                sizes = {s: MAX_LISTED_KEYS + 1 if s == self.heavy else 1 for s in slots}
+                batch, oversized = choose_batch(sizes)
+                listings = []
+                for step, each in enumerate((node, *others, node)):
+                    between(step)
+                    if not self._find(each.id)[1].up:
+                        return Failed(request)
+                    keys = self._keys(each.id)
+                    listed = {s: [k for k in keys if key_slot(k) == s] for s in batch}
+                    listings.append(Listing(self._node(each.id), listed))
+                return SlotsRead(request, listings, oversized=oversized)
+
+    def _scan(self, id, cursor):
+        server = self._find(id)[1]
+        if self.slot_cursors:
+            start = cursor % 16384, cursor // 16384
+            table = [((key_slot(key), server.position(key)), key) for key in self._keys(id)]
+        else:
+            start = 0, cursor
+            table = [((0, server.position(key)), key) for key in self._keys(id)]
+        rest = sorted(entry for entry in table if entry[0] >= start)
+        slot, position = rest[PAGE][0] if len(rest) > PAGE else (0, 0)
+        following = position * 16384 + slot if self.slot_cursors else position
+        return str(following), [key for _, key in rest[:PAGE]]
+
+    def _node(self, id):
+        shard, server = self._find(id)
+        if server is shard.primary:
+            role = {
+                "owned": shard.owned,
+                "migrating": shard.migrating,
+                "importing": shard.importing,
+            }
+        elif shard.deposed:
+            role = {"owned": shard.deposed}
+        else:
+            linked = shard.stale is None and shard.primary.up
+            role = {"follows": shard.primary.id, "mirrored": shard.owned if linked else SlotSet()}
+        process = f"{id}.{server.run}"
+        return Node(
+            id=id, process=process, epoch=shard.epoch, slot_cursors=self.slot_cursors, **role
+        )
+
+    def _keys(self, id):
+        shard, server = self._find(id)
+        return sorted(shard.keys if server is shard.primary or shard.stale is None else shard.stale)
+
+    # Plumbing
+
+    def _find(self, id):
+        shard = self.shards[int(id[1])]
+        return shard, shard.primary if shard.primary.id == id else shard.replica
+
+    def _shard(self, n):
+        return self.shards[n % 3]
+
+    def _slot(self, n):
+        return sorted(TAGS)[n % len(TAGS)]
+
+    def _owner(self, slot):
+        return next(shard for shard in self.shards if slot in shard.owned)
+
+    def _other(self, slot, n):
+        return [shard for shard in self.shards if slot not in shard.owned][n // 6 % 2]
+
+    def _open_slot(self, n):
+        slots = sorted(self.migrations) if self._all_up() else []
+        return slots[n % len(slots)] if slots else None
+
+    def _may_move(self, slot):
+        return slot not in self.migrations and slot not in self.unnoticed and self._all_up()
+
+    def _all_up(self):
+        return all(shard.primary.up and shard.replica.up for shard in self.shards)
+
+    def _all_marked(self):
+        return all(
+            slot in target.importing and slot in self._owner(slot).migrating
+            for slot, target in self.migrations.items()
+        )
+
+    def _mark(self, slot):
+        self._owner(slot).migrating |= SlotSet.of([slot])
+        self.migrations[slot].importing |= SlotSet.of([slot])
+
+    def _close(self, slot):
+        target = self.migrations.pop(slot)
+        self._owner(slot).migrating -= SlotSet.of([slot])
+        target.importing -= SlotSet.of([slot])
+        return target
+
+    def _carry(self, slot, source, target, count=None):
+        keys = set(sorted(key for key in source.keys if key_slot(key) == slot)[:count])
+        source.keys -= keys
+        target.keys |= keys
+
+    def _hand_over(self, slot, target):
+        source = self._owner(slot)
+        self._carry(slot, source, target)
+        source.owned -= SlotSet.of([slot])
+        target.owned |= SlotSet.of([slot])
+        greatest = max(shard.epoch for shard in self.shards)
+        target.epoch = greatest + (target.epoch != greatest)
