@@ -73,7 +73,7 @@ class Cluster:
         ]
         self.migrations = {}
         self.unnoticed = set()
-        """Slots that lost their source's mark. Their keys stay away until a survey has seen that."""
+        """Slots that lost their source's mark. Their keys stay away until a survey sees that."""
         self.lasting = set()
         self._names = itertools.count()
         for n in range(30):

@@ -1,0 +1,76 @@
+"""`nox` runs what CI runs. `nox -l` lists the longer sessions too."""
+
+import tempfile
+import zipfile
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "tests"]
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+ROOT = Path(__file__).parent
+WORKERS = "--numprocesses=4", "--dist=worksteal"  # The tests mostly wait for servers.
+
+
+def install(session, *groups):
+    session.install(
+        "-q", "-e", ".[demo,metrics,postgres]", *nox.project.dependency_groups(PROJECT, *groups)
+    )
+
+
+@nox.session
+def lint(session):
+    """ruff on all code, strict mypy on the source, and the direction of imports."""
+    install(session, "lint")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def tests(session):
+    """The tests, the examples and the code in the docs, on Valkey and PostgreSQL."""
+    install(session, "test")
+    session.run("pytest", "-q", *WORKERS, *session.posargs)
+
+
+@nox.session(python=["3.11", "3.12", "3.13"])
+def pythons(session):
+    """The same on each supported Python."""
+    tests(session)
+
+
+@nox.session
+def faults(session):
+    """The fault matrix on Valkey, Redis 7.0 and Redis 8, and then the soaks."""
+    install(session, "test")
+    for kind in "valkey", "redis7", "redis8":
+        session.run("pytest", "-q", *WORKERS, "tests/faults", env={"FFSCAN_TEST_SERVER": kind})
+    session.run("pytest", "-q", "-m", "soak", "--numprocesses=2")
+
+
+@nox.session
+def bench(session):
+    """The benchmarks. Name some after `--` to run only those."""
+    install(session, "bench")
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+@nox.parametrize("source", ["wheel", "git"])
+def package(session, source):
+    """Install the wheel, or the last commit by its git URL, and run the demo somewhere else."""
+    with tempfile.TemporaryDirectory() as folder:
+        if source == "wheel":
+            session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ".")
+            (wheel,) = Path(folder).glob("*.whl")
+            with zipfile.ZipFile(wheel) as archive:
+                assert "ffscan/py.typed" in archive.namelist()
+            session.install("-q", f"{wheel}[demo]")
+        else:
+            session.install("-q", f"ffscan[demo] @ git+{ROOT.as_uri()}")
+        with session.chdir(folder):
+            session.run("ffscan", "demo")
