@@ -68,7 +68,8 @@ def package(session, source):
             session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ".")
             (wheel,) = Path(folder).glob("*.whl")
             with zipfile.ZipFile(wheel) as archive:
-                assert "ffscan/py.typed" in archive.namelist()
+                data = [ROOT / "ffscan/py.typed", *ROOT.glob("ffscan/**/*.lua")]
+                assert {str(path.relative_to(ROOT)) for path in data} <= set(archive.namelist())
             session.install("-q", f"{wheel}[demo]")
         else:
             session.install("-q", f"ffscan[demo] @ git+{ROOT.as_uri()}")

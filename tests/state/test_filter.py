@@ -57,6 +57,7 @@ def test_a_module_type_passes_through(name):
     [
         ("strng", "string"),
         ("hashes", "hash"),
+        ("sortdsets", "zset"),
         ("sortedset", "zset"),
         ("HashTable", "hash"),
         ("streamsss", "stream"),

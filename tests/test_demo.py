@@ -1,0 +1,41 @@
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import ffscan
+from ffscan._demo import binaries
+from tests.support.running import cli, started
+from tests.support.servers import wait_until
+
+
+def servers_in(folder):
+    return [
+        link for link in Path("/proc").glob("[0-9]*/cwd") if str(folder) in os.path.realpath(link)
+    ]
+
+
+def test_the_demo_checks_out_on_one_screen_and_cleans_up(tmp_path):
+    result = cli("demo", env={"TMPDIR": str(tmp_path)})
+    assert (result.returncode, "Every result matches" in result.stdout) == (0, True), result
+    assert len(result.stdout.splitlines()) < 24
+    assert (servers_in(tmp_path), list(tmp_path.iterdir())) == ([], [])
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_it_cleans_up_when_it_is_stopped(tmp_path, monkeypatch, stop):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with started("demo") as demo:
+        wait_until(lambda: len(list(tmp_path.glob("*/log"))) == 3, "the servers")
+        demo.send_signal(stop)
+        assert (demo.communicate()[1].count(b"Traceback"), demo.returncode) == (0, 130)
+    assert (servers_in(tmp_path), list(tmp_path.iterdir())) == ([], [])
+
+
+def test_without_a_server_or_the_extra_it_says_what_to_install(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setitem(sys.modules, "rattler", None)
+    with pytest.raises(ffscan.Error, match=r"pip install .*\[demo\]"):
+        binaries.find_server()
