@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import trio
 
+from ffscan._errors import Error
+
 T = TypeVar("T")
 
 
@@ -17,7 +19,8 @@ async def open_nursery() -> AsyncIterator[trio.Nursery]:
         async with trio.open_nursery() as nursery:
             yield nursery
     except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1:
+        # Tasks that share a connection meet the same failure at the same moment.
+        if len(group.exceptions) > 1 and not all(isinstance(e, Error) for e in group.exceptions):
             raise
         error = group.exceptions[0]
     else:

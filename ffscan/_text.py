@@ -23,3 +23,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def install_hint(extra: str) -> str:
+    return f'run `pip install ".[{extra}]"` in a clone of ffscan'

@@ -30,6 +30,8 @@ class Ledger:
     repairs_left: int
     said: set[tuple[int, str, bytes | None, bytes | None]] = attrs.field(factory=set)
     capped: bool = False
+    failures: dict[int, Exception] = attrs.field(factory=dict)
+    """Why a partition's repairs failed, by the task that ran into it."""
 
 
 @attrs.frozen
@@ -110,7 +112,7 @@ class Examiner:
         elif self.ctx.dry_run:
             planned = Planned(partition=self.partition, action=change, target=id)
             self.ctx.record(ScanResult(planned=[planned]), planned=1)
-        else:
+        elif self.ctx.partition not in self.ledger.failures:
             self.ctx.record(capped=1)
             if not self.ledger.capped:
                 self.ledger.capped = True
@@ -121,6 +123,8 @@ class Examiner:
     ) -> bool:
         """Repair as much as is allowed, and report it all. False if the execution has changed."""
         allowed = self.ledger.repairs_left if self.repair and not self.ctx.dry_run else 0
+        if self.ctx.partition in self.ledger.failures:
+            allowed = 0
         chosen = [problem for problem in problems if problem.fix][:allowed]
         if chosen:
             self.ledger.repairs_left -= len(chosen)
@@ -129,9 +133,12 @@ class Examiner:
             ]
             call = _script_call(reads, replies, writes)
             answer = await self.ctx.client._router.evaluate(self.keys.tag, _SCRIPT, [call])
-            if answer.checked() != [1]:
+            if answer.values != [1]:
                 self.ledger.repairs_left += len(chosen)
-                return False
+                if not isinstance(error := answer.values[0], Exception):
+                    return False
+                # The audit goes on, and fails at its end: what is wrong is still worth knowing.
+                self.ledger.failures[self.ctx.partition], chosen = error, []
         for problem in problems:
             self.report(id, problem, repaired=problem in chosen)
         return True

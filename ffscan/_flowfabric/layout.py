@@ -1,6 +1,5 @@
 """FlowFabric's key names, and finding out which layout a deployment uses."""
 
-import logging
 import re
 
 import attrs
@@ -10,8 +9,6 @@ from ffscan._io.client import Client
 from ffscan._runner.context import MAX_PARTITIONS
 from ffscan._tasks import open_nursery
 from ffscan._text import printable
-
-log = logging.getLogger("ffscan")
 
 DEFAULT_PARTITIONS = 256
 DEFAULT_LANE = b"default"
@@ -79,15 +76,15 @@ async def find_layout(client: Client, partitions: int | None, prefix: str | None
     """Learn what was not given. Raises `NoDataError` if there is no sign of FlowFabric."""
     try:
         declared = await declared_layout(client)
-    except NodeError:
+    except NodeError as error:
         if not partitions:
-            raise
+            message = f"cannot read {CONFIG_KEY.decode()}: {error}, or set partitions"
+            raise type(error)(message, code=error.code, node=error.node) from None
         declared = None
     if declared and partitions and partitions < declared.partitions:
-        log.warning(
-            "partitions is set to %d, but the deployment has %d: the rest are not scanned",
-            partitions,
-            declared.partitions,
+        raise ConfigError(
+            f"partitions is {partitions}, but the deployment has {declared.partitions}, and the rest "
+            "would go unscanned; leave it out, or split the work with shard"
         )
     count = partitions or (declared.partitions if declared else DEFAULT_PARTITIONS)
     if declared and prefix in (None, declared.prefix):

@@ -20,6 +20,8 @@ from ffscan._runner.results import Finding, ScanResult
 from ffscan._scan.driver import scan
 from ffscan._tasks import for_each
 
+_AT_ONCE = 64
+
 
 def _lanes(lanes: Iterable[str]) -> tuple[str, ...]:
     names = tuple(lanes) if isinstance(lanes, Iterable) and not isinstance(lanes, str) else ("",)
@@ -28,6 +30,13 @@ def _lanes(lanes: Iterable[str]) -> tuple[str, ...]:
             f"lanes must be a list of names of 1 to 64 printable ASCII characters, not {lanes!r}"
         )
     return names
+
+
+@attrs.define
+class _Lanes:
+    known: set[bytes]
+    audited: dict[int, frozenset[bytes]] = attrs.field(factory=dict)
+    """For each partition whose latest audit has ended well, the lanes that it knew of."""
 
 
 @attrs.frozen(kw_only=True)
@@ -47,80 +56,79 @@ class IndexReconciler(Tenancy):
     supports_dry_run: ClassVar[bool] = True
 
     async def scan_partition(self, ctx: ScanContext) -> None:
-        lanes = ctx._shared.memo.get("lanes", lambda: {DEFAULT_LANE, *map(str.encode, self.lanes)})
+        lanes = ctx._shared.memo.get(
+            _Lanes, lambda: _Lanes({DEFAULT_LANE, *map(str.encode, self.lanes)})
+        )
         if ctx.partition == WHOLE:
-            with ctx._overtime():  # The scan has its own patience.
-                await self._search_keyspace(ctx, lanes)
-            return
-        audit = Audit(self._examiner(ctx, ctx.partition), lanes)
-        walk = await _walk_on(ctx, audit, ctx.position or Walk())
-        # The registry comes last: it may lie on another node, whose trouble must stop no audit.
-        try:
-            lanes |= await ctx._cycle_memo.load("registry", lambda: _registered_lanes(ctx))
-        except NodeError:
-            ctx.record(position=None)
-            raise
-        await _walk_on(ctx, audit, walk)
-        ctx.record(position=None)
+            with ctx._overtime():  # Each step has a time limit of its own.
+                await self._tie_up_loose_ends(ctx, lanes)
+        else:
+            await self._audit(ctx, lanes)
+        if failure := self._ledger(ctx).failures.get(ctx.partition):
+            raise failure
 
-    async def _search_keyspace(self, ctx: ScanContext, lanes: set[bytes]) -> None:
+    async def _audit(self, ctx: ScanContext, lanes: _Lanes) -> None:
+        lanes.audited.pop(ctx.partition, None)
+        audit, walk = Audit(self._examiner(ctx, ctx.partition), lanes.known), ctx.position or Walk()
+        while further := await audit.step(walk):
+            ctx.record(position=(walk := further))
+        ctx.record(position=None)
+        lanes.audited[ctx.partition] = walk.lanes
+
+    async def _tie_up_loose_ends(self, ctx: ScanContext, lanes: _Lanes) -> None:
+        """Look for more lanes, and audit them in the partitions that were through too soon."""
+        lanes.known |= await _registered_lanes(ctx)
+        beyond = await self._search_keyspace(ctx, lanes.known) if self.scan_keyspace else None
+        await ctx._shared.awaited.done.wait()
+        late = [each for each in lanes.audited.items() if each[1] != lanes.known]
+
+        async def catch_up(each: tuple[int, frozenset[bytes]]) -> None:
+            audit, walk = (
+                Audit(self._examiner(ctx, each[0]), lanes.known),
+                Walk(queue=(), lanes=each[1]),
+            )
+            while further := await audit.step(walk):
+                walk = further
+
+        await for_each(late, catch_up, at_once=_AT_ONCE)
+        if beyond:
+            raise Error(
+                f"there are keys of partition {beyond}, but only {ctx.partitions} "
+                "partitions were audited; raise partitions"
+            )
+
+    async def _search_keyspace(self, ctx: ScanContext, lanes: set[bytes]) -> int | None:
+        """Check that each core is listed, and add each index's lane to `lanes`.
+
+        Returns the highest partition that has keys, if that is beyond the count.
+        """
         layout: Layout = ctx._shared.placement.layout
         tag = re.escape(b"{%s:" % layout.prefix.encode()) + rb"(0|[1-9]\d{0,8})\}"
         core = re.compile(rb"ff:exec:%s:((?:\{[^}]*\}:)?[^:]+):core" % tag, re.DOTALL)
         index = re.compile(rb"ff:idx:%s:lane:(.+):(?:%s)" % (tag, b"|".join(LANE_KINDS)), re.DOTALL)
-        known, beyond = frozenset(lanes), set()
-        hidden = collections.defaultdict[int, set[bytes]](set)
-        cores = collections.defaultdict[int, list[bytes]](list)
+        cores, highest = collections.defaultdict[int, list[bytes]](list), 0
 
         async def check_cores(partition: int) -> None:
-            await Audit(self._examiner(ctx, partition), set()).check_listed(cores.pop(partition))
-
-        async def walk_lanes(partition: int) -> None:
-            rest = hidden[partition] - _lanes_taken(ctx).get(partition, frozenset())
-            audit = Audit(self._examiner(ctx, partition), rest)
-            walk: Walk | None = Walk(queue=())
-            while walk:
-                walk = await audit.step(walk)
+            await Audit(self._examiner(ctx, partition), lanes).check_listed(cores.pop(partition))
 
         async with scan(ctx.client, match=b"ff:[ei][xd]*") as pages:
             async for page in pages:
                 for key in page.keys:
-                    if not (found := core.fullmatch(key) or index.fullmatch(key)):
-                        continue
-                    partition, name = int(found[1]), found[2]
-                    if partition >= layout.partitions:
-                        beyond.add(partition)
-                    elif not ctx._shared.is_mine(partition):
-                        continue
-                    elif found.re is core:
-                        cores[partition].append(name)
-                    elif name not in known:
-                        hidden[partition].add(name)
-                await for_each(list(cores), check_cores, at_once=64)
-        await for_each(list(hidden), walk_lanes, at_once=64)
-        if beyond:
-            raise Error(
-                f"there are keys of partition {max(beyond)}, but only {layout.partitions} "
-                "partitions were audited; raise partitions"
-            )
+                    if found := core.fullmatch(key) or index.fullmatch(key):
+                        highest = max(highest, partition := int(found[1]))
+                        if found.re is index:
+                            lanes.add(found[2])
+                        elif ctx._shared.is_mine(partition):
+                            cores[partition].append(found[2])
+                await for_each(list(cores), check_cores, at_once=_AT_ONCE)
+        return highest if highest >= layout.partitions else None
 
     def _examiner(self, ctx: ScanContext, partition: int) -> Examiner:
-        ledger = ctx._cycle_memo.get(Ledger, lambda: Ledger(self.max_repairs))
         keys = ctx._shared.placement.layout.keys(partition)
-        return Examiner(ctx, partition, keys, self, ledger, self.repair)
+        return Examiner(ctx, partition, keys, self, self._ledger(ctx), self.repair)
 
-
-async def _walk_on(ctx: ScanContext, audit: Audit, walk: Walk) -> Walk:
-    while further := await audit.step(walk):
-        walk = further
-        ctx.record(position=walk)
-        _lanes_taken(ctx)[ctx.partition] = walk.lanes
-    return walk
-
-
-def _lanes_taken(ctx: ScanContext) -> dict[int, frozenset[bytes]]:
-    """The lanes that each partition's own task has taken on in this cycle."""
-    return ctx._cycle_memo.get("taken", dict)
+    def _ledger(self, ctx: ScanContext) -> Ledger:
+        return ctx._cycle_memo.get(Ledger, lambda: Ledger(self.max_repairs))
 
 
 async def _registered_lanes(ctx: ScanContext) -> set[bytes]:

@@ -12,14 +12,18 @@ from ffscan._checks import checked
 from ffscan._errors import NodeError
 from ffscan._flowfabric import expiry
 from ffscan._flowfabric.layout import SUSPENSION_TIMEOUT, Keys
+from ffscan._flowfabric.postgres.index import SuspensionRows
 from ffscan._flowfabric.tenancy import Tenancy
-from ffscan._runner.context import ScanContext, check_interval
+from ffscan._io.client import Client
+from ffscan._runner.context import WHOLE, ScanContext, check_interval
 from ffscan._runner.deadline import drain
 from ffscan._runner.sorted_set import SortedSet
 from ffscan._runner.sweep import GONE, Entry, Fate, Verdict
 
 _SCRIPT = importlib.resources.files(__package__).joinpath("expire.lua").read_bytes()
 _BATCH = 50
+_ROWS = 200
+"""The batch on PostgreSQL, where each costs a transaction."""
 _READS = 3
 """How often an execution is read again in one go, when it changes between read and write."""
 
@@ -40,7 +44,12 @@ class SuspensionTimeoutScanner(Tenancy):
     supports_dry_run: ClassVar[bool] = True
 
     async def scan_partition(self, ctx: ScanContext) -> None:
-        await drain(ctx, _Suspensions(ctx, self), batch=_BATCH, rate=self.rate)
+        if isinstance(ctx._shared.backend, Client):
+            await drain(ctx, _Suspensions(ctx, self), batch=_BATCH, rate=self.rate)
+        elif ctx.partition == WHOLE:
+            await SuspensionRows(ctx, self).check_bounds()
+        else:
+            await drain(ctx, SuspensionRows(ctx, self), batch=_ROWS, rate=self.rate)
 
 
 class _Suspensions(SortedSet):

@@ -1,6 +1,7 @@
 """The client that users, scanners and scans share."""
 
 import contextlib
+import re
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Unpack
 
@@ -22,11 +23,11 @@ _KEY_POSITION = {
     **dict.fromkeys([b"OBJECT", b"MEMORY", b"XINFO", b"XGROUP", b"BITOP"], 2),
 }
 # These would change, or hold up, a connection that other tasks are using.
-_UNSHAREABLE = frozenset(
-    b"ASKING AUTH BLMOVE BLMPOP BLPOP BRPOP BRPOPLPUSH BZMPOP BZPOPMAX BZPOPMIN DISCARD EXEC HELLO "
-    b"MONITOR MULTI PSUBSCRIBE PSYNC PUNSUBSCRIBE QUIT READONLY RESET SELECT SSUBSCRIBE SUBSCRIBE "
-    b"SUNSUBSCRIBE SYNC UNSUBSCRIBE WAIT WAITAOF WATCH".split()
+_UNSHAREABLE = re.compile(
+    rb"B[LRZ](MOVE|M?POP.*)|[PS]?(UN)?SUBSCRIBE|P?SYNC|MONITOR|WAIT(AOF)?"
+    rb"|MULTI|EXEC|DISCARD|WATCH|ASKING|READONLY|AUTH|HELLO|SELECT|RESET|QUIT"
 )
+_WHOLE_KEYSPACE = frozenset([b"DBSIZE", b"FLUSHALL", b"FLUSHDB", b"KEYS", b"RANDOMKEY", b"SCAN"])
 
 
 class Client:
@@ -44,7 +45,7 @@ class Client:
         self, *command: bytes | str | int | float, key: bytes | str | None = None
     ) -> Any:
         """Send one command and return its reply. An error reply raises `ServerError`."""
-        return (await self._router.send(_route(command, key), [command])).checked()[0]
+        return (await self._router.send(self._route(command, key), [command])).checked()[0]
 
     async def pipeline(self, commands: Iterable[Command]) -> list[Any]:
         """Send commands for any keys and return their replies. Raises the first error, if any.
@@ -52,7 +53,7 @@ class Client:
         The others run all the same, and a redirect can change the order in which they do.
         """
         commands = list(commands)
-        keys = [_route(command) for command in commands]
+        keys = [self._route(command) for command in commands]
         groups: dict[int, list[int]] = {}
         for i, key in enumerate(keys):
             groups.setdefault(key_slot(key) if self._nodes.cluster else 0, []).append(i)
@@ -79,6 +80,30 @@ class Client:
         answer = await self._router.evaluate(key, _bytes(script), [(len(keys), *keys, *args)])
         return answer.checked()[0]
 
+    def _route(self, command: Command, key: bytes | str | None = None) -> bytes:
+        """The key to route by, for a command that is fit to be sent."""
+        if isinstance(command, bytes | str) or not command or b" " in _bytes(command[0]):
+            raise ConfigError('give each word of a command by itself, as in ("HGET", key, field)')
+        name = _bytes(command[0]).upper()
+        options = command[1:7] if name.startswith((b"XREAD", b"CLIENT")) else ()
+        if _UNSHAREABLE.fullmatch(name) or {_bytes(o).upper() for o in options} & {
+            b"BLOCK",
+            b"REPLY",
+        }:
+            raise ConfigError(
+                f"{name.decode()} would block or change a connection that all tasks share; "
+                "use a script for atomic steps, or a redis-py client of your own"
+            )
+        if key is not None:
+            return _bytes(key)
+        if name in _WHOLE_KEYSPACE and self._nodes.cluster:
+            raise ConfigError(
+                f"{name.decode()} would answer for one node of the cluster; "
+                "use ffscan.scan, or pass a key to choose the node"
+            )
+        position = _KEY_POSITION.get(name, 1)
+        return _bytes(command[position]) if len(command) > position else b""
+
 
 @contextlib.asynccontextmanager
 async def connect(url: str, **access: Unpack[Access]) -> AsyncIterator[Client]:
@@ -98,24 +123,6 @@ async def open_client(endpoint: Endpoint, patience: float) -> AsyncIterator[Clie
         await discovery.start()
         async with background() as nursery:
             yield Client(nodes, discovery, Router(endpoint, discovery, nursery, patience))
-
-
-def _route(command: Command, key: bytes | str | None = None) -> bytes:
-    if isinstance(command, bytes | str) or not command or b" " in (name := _bytes(command[0])):
-        raise ConfigError('give each word of a command by itself, as in ("HGET", key, field)')
-    name = name.upper()
-    words = (
-        {_bytes(word).upper() for word in command[1:6]}
-        if name[:5] in (b"XREAD", b"CLIEN")
-        else set()
-    )
-    if name in _UNSHAREABLE or words & {b"BLOCK", b"REPLY"}:
-        raise ConfigError(
-            f"{name.decode()} would block or change a connection that all tasks share; "
-            "use a script for atomic steps, or a redis-py client of your own"
-        )
-    position = _KEY_POSITION.get(name, 1)
-    return _bytes(key if key is not None else command[position] if len(command) > position else b"")
 
 
 def _bytes(value: object) -> bytes:

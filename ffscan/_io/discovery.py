@@ -13,8 +13,6 @@ from ffscan._io.replies import Peer, last_heard, parse_peers
 from ffscan._tasks import open_nursery
 from ffscan.state import Node, SlotSet, Topology
 
-_WAIT_FOR_FAILED = 0.25
-"""Seconds for a node that the cluster has declared failed. It may yet have something to say."""
 _MAP_CURE = "make it announce a reachable one, or translate it with address_map (--map)"
 
 
@@ -134,9 +132,7 @@ class Discovery:
         errors = []
         for address in sorted(addresses, key=lambda each: not self._nodes.is_open(each)):
             problem = "it does not answer; check that it is running"
-            with trio.move_on_after(
-                _WAIT_FOR_FAILED if "fail" in peer.flags else self._endpoint.timeout
-            ):
+            with trio.move_on_after(_wait_for(peer, self._endpoint.timeout)):
                 try:
                     said = await self._nodes.witnessed(address, replication=True)
                 except NodeError as error:
@@ -205,6 +201,14 @@ class Discovery:
             code=error.code,
             node=error.node,
         )
+
+
+def _wait_for(peer: Peer, timeout: float) -> float:
+    """A survey is as slow as its slowest node, so those that matter less get less time.
+
+    None is passed over: a replica may have been promoted, and a failed node may hold a mark.
+    """
+    return timeout * (0.05 if "fail" in peer.flags else 0.5 if peer.slots else 0.2)
 
 
 def _gravity(peer: Peer) -> tuple[int, int]:

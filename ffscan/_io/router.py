@@ -91,7 +91,9 @@ class Router:
             first, *rest = (calls[i] for i in missed)
             commands = [("EVAL", script, *first), *(("EVALSHA", digest, *call) for call in rest)]
             values = (await self.send(key, commands)).values
-            if _code(values[0]) == "NOSCRIPT":
+            if isinstance(values[0], NodeError):  # The script could not be loaded.
+                values = [values[0] if _code(value) == "NOSCRIPT" else value for value in values]
+            elif _code(values[0]) == "NOSCRIPT":
                 values[0] = ServerError(str(values[0]))  # The script's own words.
             for i, value in zip(missed, values, strict=True):
                 answer.values[i] = value

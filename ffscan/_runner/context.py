@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import attrs
@@ -89,6 +89,20 @@ class Memo:
         return value
 
 
+class Countdown:
+    """Partitions to wait for."""
+
+    def __init__(self, partitions: Iterable[int] = ()) -> None:
+        self.left, self.done = set(partitions), trio.Event()
+        if not self.left:
+            self.done.set()
+
+    def discard(self, partition: int) -> None:
+        self.left.discard(partition)
+        if not self.left:
+            self.done.set()
+
+
 @attrs.define
 class Tally:
     """One scanner's work since its last report."""
@@ -110,6 +124,8 @@ class Shared:
     shard: tuple[int, int]
     tally: Tally = attrs.field(factory=Tally)
     memo: Memo = attrs.field(factory=Memo)
+    awaited: Countdown = attrs.field(factory=Countdown)
+    """The partitions that have not ended, well or badly, since the task for `WHOLE` began."""
 
     def is_mine(self, partition: int) -> bool:
         index, count = self.shard

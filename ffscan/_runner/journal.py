@@ -15,7 +15,7 @@ _MAX_LINES = 20
 """Per report and kind of news. The report itself has everything."""
 _UNEVENTFUL = {
     *("checked", "keys", "foreign", "unattributed", "gone", "planned", "capped"),
-    *("error", "malformed", "not_yet_due", "refused", "resting"),
+    *("error", "malformed", "not_yet_due", "refused", "resting", "locked"),
 }
 """Outcomes that repeat every cycle without anything having changed."""
 

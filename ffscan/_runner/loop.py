@@ -10,8 +10,17 @@ import trio
 from trio_util import periodic
 
 from ffscan._errors import AccessError, NoDataError, NodeError
-from ffscan._runner.context import WHOLE, Memo, Placement, ScanContext, Scanner, Shared, Tally
-from ffscan._runner.journal import Journal
+from ffscan._runner.context import (
+    WHOLE,
+    Countdown,
+    Memo,
+    Placement,
+    ScanContext,
+    Scanner,
+    Shared,
+    Tally,
+)
+from ffscan._runner.journal import Journal, log
 from ffscan._runner.results import Report, Summary, add_up, summarize
 from ffscan._tasks import background, open_nursery
 
@@ -51,14 +60,16 @@ class _Loop:
         self._timeout = getattr(scanner, "timeout", None) or run.timeout
         self._contexts: dict[int, ScanContext] = {}
         self._cycle, self._cycle_memo = 0, Memo()
-        self._tick, self._all_done = trio.Event(), trio.Event()
-        self._busy: set[int] = set()
+        self._tick, self._busy = trio.Event(), Countdown(())
         self._uncovered: set[int] = set()
+        self._unrepaired = 0
 
     async def run(self) -> None:
         if not (shared := await self._find_data()):
             return
         mine = [each for each in range(shared.placement.partitions) if shared.is_mine(each)]
+        if not mine:
+            log.warning("%s: this shard has none of its partitions", self._scanner.name)
         self._uncovered = {*mine, *[WHOLE] * shared.placement.whole}
         self._contexts = {each: ScanContext(shared, each) for each in sorted(self._uncovered)}
         interval, cycles = self._scanner.interval, self._run.cycles
@@ -67,10 +78,9 @@ class _Loop:
                 nursery.start_soon(self._keep_covering, ctx, self._tick)
             async for _ in ticks:
                 started = trio.current_time()
-                self._begin_cycle()
+                self._begin_cycle(shared)
                 with trio.move_on_after(math.inf if cycles else interval):
-                    if self._busy:
-                        await self._all_done.wait()
+                    await self._busy.done.wait()
                 tally, shared.tally = shared.tally, Tally()
                 await self._publish(self._report(tally, started), tally.covered)
                 if self._cycle == cycles:
@@ -95,9 +105,11 @@ class _Loop:
                 await trio.sleep(min(self._scanner.interval, _LOOK_AGAIN))
         return None
 
-    def _begin_cycle(self) -> None:
+    def _begin_cycle(self, shared: Shared) -> None:
+        if WHOLE not in self._busy.left:
+            shared.awaited = Countdown(self._contexts.keys() - {WHOLE})
         self._cycle, self._cycle_memo = self._cycle + 1, Memo()
-        self._busy, self._all_done = set(self._contexts), trio.Event()
+        self._busy = Countdown(self._contexts)
         self._tick.set()
         self._tick = trio.Event()
 
@@ -114,10 +126,11 @@ class _Loop:
                 ctx._shared.tally.covered.add(ctx.partition)
             tick = self._tick
             self._busy.discard(ctx.partition)
+            ctx._shared.awaited.discard(ctx.partition)
             if self._run.on_progress:
-                self._run.on_progress(len(self._contexts) - len(self._busy), len(self._contexts))
-            if not self._busy:
-                self._all_done.set()
+                self._run.on_progress(
+                    len(self._contexts) - len(self._busy.left), len(self._contexts)
+                )
 
     async def _cover(self, ctx: ScanContext) -> None:
         while True:
@@ -131,8 +144,11 @@ class _Loop:
     def _report(self, tally: Tally, started: float) -> Report:
         self._uncovered = (self._uncovered - tally.covered) | tally.errors.keys()
         complete = not self._uncovered
+        unrepaired = self._unrepaired + sum(not each.repaired for each in tally.findings)
         if complete or self._run.cycles:
-            self._uncovered = set(self._contexts)
+            self._uncovered, self._unrepaired = set(self._contexts), 0
+        else:
+            self._unrepaired = unrepaired
         now = trio.current_time()
         backlogs = [ctx._backlog for ctx in self._contexts.values() if ctx._backlog]
         due = [each.oldest_due for each in backlogs if each.oldest_due is not None]
@@ -144,8 +160,9 @@ class _Loop:
             findings=tally.findings,
             planned=tally.planned,
             complete=complete,
+            unrepaired=unrepaired,
             errors=tally.errors,
-            pending=tuple(sorted(self._busy)),
+            pending=tuple(sorted(self._busy.left)),
             backlog=sum(each.count for each in backlogs),
             oldest_overdue=max(0.0, now - min(due, default=now)),
             stuck=tuple(item for each in backlogs for item in each.stuck),

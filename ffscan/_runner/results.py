@@ -92,6 +92,8 @@ class Report(ScanResult):
     """Overdue items that are still waiting, stuck ones included."""
     oldest_overdue: float = 0.0
     """The age of the oldest of them, in seconds."""
+    unrepaired: int = 0
+    """Findings left unrepaired since the last complete report, which may be several ticks ago."""
     stuck: tuple[Stuck, ...] = ()
     stuck_count: int = 0
     """May exceed `len(stuck)`, which is bounded."""
@@ -99,7 +101,7 @@ class Report(ScanResult):
     @property
     def clean(self) -> bool:
         """Whether it is complete, with nothing stuck and no finding left unrepaired."""
-        return self.complete and not self.stuck_count and all(f.repaired for f in self.findings)
+        return self.complete and not self.stuck_count and not self.unrepaired
 
 
 @attrs.frozen(kw_only=True)
@@ -131,6 +133,7 @@ def add_up(earlier: Report, later: Report) -> Report:
         outcomes=_total(earlier, later),
         findings=earlier.findings + later.findings,
         planned=earlier.planned + later.planned,
+        unrepaired=earlier.unrepaired + later.unrepaired,
         duration=earlier.duration + later.duration,
         complete=earlier.complete and later.complete,
         errors={**earlier.errors, **later.errors},

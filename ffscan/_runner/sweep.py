@@ -99,6 +99,7 @@ class Sweep:
     after: Entry | None = None
     rank: int = 0
     """How many entries it believes to lie behind it."""
+    seen: int = 0
     untracked: int = 0
     waiting: int = 0
     oldest_left: float | None = None
@@ -151,6 +152,7 @@ def advance(
         cutoff_ms=None if due.last else sweep.cutoff_ms,
         after=None if due.last else due.entries[-1],
         rank=0 if due.last else rank,
+        seen=sweep.seen + len(verdicts),
         untracked=untracked,
         waiting=waiting,
         oldest_left=oldest,

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -11,10 +12,16 @@ from ffscan._checks import checked
 from ffscan._errors import ConfigError
 from ffscan._flowfabric.reconciler import IndexReconciler
 from ffscan._flowfabric.suspensions import SuspensionTimeoutScanner
-from ffscan._io.credentials import CredentialProvider
-from ffscan._io.endpoint import Endpoint, parse_endpoint
+from ffscan._io.credentials import Access, CredentialProvider
+from ffscan._io.endpoint import Endpoint, is_postgres, parse_endpoint
 from ffscan._runner.context import Scanner, check_interval, check_partitions
+from ffscan._runner.deadline_scanner import DeadlineScanner
+from ffscan._runner.keyspace_scanner import KeyspaceScanner
 from ffscan._runner.results import Report
+from ffscan._text import install_hint
+
+if TYPE_CHECKING:
+    from ffscan._io.postgres import PostgresEndpoint
 
 
 def _is_shard(value: object) -> bool:
@@ -76,20 +83,39 @@ class Config:
             raise ConfigError(f"scanners has two named {twice[0]!r}; give one another name")
 
     def _scanners(self) -> tuple[Scanner, ...]:
-        return (
-            (SuspensionTimeoutScanner(), IndexReconciler())
-            if self.scanners is None
-            else self.scanners
-        )
+        if self.scanners is not None:
+            return self.scanners
+        sweeper = SuspensionTimeoutScanner()
+        return (sweeper,) if is_postgres(self.url) else (sweeper, IndexReconciler())
 
-    def _endpoint(self) -> Endpoint:
-        return parse_endpoint(
-            self.url,
+    def _endpoint(self) -> "Endpoint | PostgresEndpoint":
+        access = Access(
             password=self.password,
             password_file=self.password_file,
             credential_provider=self.credential_provider,
             address_map=self.address_map,
         )
+        if not is_postgres(self.url):
+            return parse_endpoint(self.url, **access)
+        for scanner in self._scanners():
+            _check_fits_postgres(scanner)
+        try:
+            from ffscan._io.postgres import parse_postgres
+        except ImportError:
+            raise ConfigError(
+                f"a PostgreSQL URL needs psycopg; {install_hint('postgres')}"
+            ) from None
+        return parse_postgres(self.url, access)
+
+
+def _check_fits_postgres(scanner: Scanner) -> None:
+    if isinstance(scanner, IndexReconciler | DeadlineScanner | KeyspaceScanner):
+        raise ConfigError(
+            f"{scanner.name} works on Redis keys and indexes, and PostgreSQL has none; "
+            "give a redis:// or valkey:// URL, or run only suspension_timeout"
+        )
+    if isinstance(scanner, SuspensionTimeoutScanner) and scanner.via != "auto":
+        raise ConfigError("via chooses between Lua routines; with PostgreSQL, leave it out")
 
 
 def _check_scanner(place: str, scanner: object, *, dry_run: bool) -> None:

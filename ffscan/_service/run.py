@@ -1,13 +1,16 @@
 """Connecting, finding each scanner's data, and handing over to the runner."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from ffscan._errors import AccessError, ConfigError
 from ffscan._flowfabric.layout import DEFAULT_PARTITIONS, declared_layout, find_layout
+from ffscan._flowfabric.postgres.schema import count_partitions
 from ffscan._flowfabric.reconciler import IndexReconciler
 from ffscan._flowfabric.tenancy import Tenancy
 from ffscan._io.client import Client, open_client
+from ffscan._io.endpoint import Endpoint
 from ffscan._runner.context import Placement, Scanner
 from ffscan._runner.loop import Run, run_all
 from ffscan._runner.results import Summary
@@ -32,11 +35,10 @@ async def run_with_progress(
 ) -> Summary:
     if not isinstance(cfg, Config):
         raise ConfigError("run_scanners takes a Config, as in ffscan.Config(url=...)")
-    patience = _PATIENCE_WITH_CYCLES if cfg.cycles else _PATIENCE_WITH_TICKS
-    async with open_client(cfg._endpoint(), patience) as client:
+    async with _open_backend(cfg) as (backend, place):
         run = Run(
-            backend=client,
-            place=functools.partial(_place, cfg, client),
+            backend=backend,
+            place=place,
             cycles=cfg.cycles,
             timeout=cfg.timeout,
             dry_run=cfg.dry_run,
@@ -47,11 +49,34 @@ async def run_with_progress(
         return await run_all(run, cfg._scanners())
 
 
+@contextlib.asynccontextmanager
+async def _open_backend(
+    cfg: Config,
+) -> AsyncIterator[tuple[object, Callable[[Scanner], Awaitable[Placement]]]]:
+    endpoint = cfg._endpoint()
+    if isinstance(endpoint, Endpoint):
+        patience = _PATIENCE_WITH_CYCLES if cfg.cycles else _PATIENCE_WITH_TICKS
+        async with open_client(endpoint, patience) as client:
+            yield client, functools.partial(_place, cfg, client)
+        return
+
+    from ffscan._io.postgres import Database
+
+    with contextlib.closing(Database(endpoint)) as database:
+        count = await count_partitions(database, cfg.partitions)
+
+        async def place(scanner: Scanner) -> Placement:
+            return Placement(
+                getattr(scanner, "partitions", None) or count, whole=isinstance(scanner, Tenancy)
+            )
+
+        yield database, place
+
+
 async def _place(cfg: Config, client: Client, scanner: Scanner) -> Placement:
     if isinstance(scanner, Tenancy):
         layout = await find_layout(client, cfg.partitions, cfg.tag_prefix)
-        whole = isinstance(scanner, IndexReconciler) and scanner.scan_keyspace
-        return Placement(layout.partitions, layout, whole)
+        return Placement(layout.partitions, layout, whole=isinstance(scanner, IndexReconciler))
     if count := getattr(scanner, "partitions", None) or cfg.partitions:
         return Placement(count)
     try:

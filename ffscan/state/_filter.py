@@ -36,12 +36,12 @@ def _type_name(name: str | None) -> str | None:
     lower, built_in = name.lower(), [member.value for member in KeyType]
     if lower in built_in:
         return KeyType(lower)
-    misspelt = lower in _MISNOMERS or difflib.get_close_matches(lower, built_in, cutoff=0.75)
+    misspelt = difflib.get_close_matches(lower, [*built_in, *_MISNOMERS], cutoff=0.75)
     if re.fullmatch(r"[\w-]{9}", name, re.ASCII) and not misspelt:
         return name
     raise ConfigError(
         f"type {name!r} is neither built in nor a module's nine-character type name; "
-        + suggest(_MISNOMERS.get(lower, lower), built_in)
+        + suggest(_MISNOMERS.get(misspelt[0], lower) if misspelt else lower, built_in)
     )
 
 

@@ -1,0 +1,95 @@
+"""The deadline loop's adapter for `ff_suspension_current`."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
+from uuid import UUID
+
+from ffscan._errors import Error, NodeError, ServerError
+from ffscan._flowfabric.postgres import expiry, sql
+from ffscan._flowfabric.tenancy import Tenancy
+from ffscan._runner.context import ScanContext
+from ffscan._runner.sweep import Due, Entry, Sweep, Verdict, blame
+
+if TYPE_CHECKING:
+    from ffscan._io.postgres import Database
+
+_START = Entry(-(2**63), str(UUID(int=0)).encode())
+# A lock that was not to be had, or a race that was lost.
+_CONFLICTS = ("55P03", "40001", "40P01")
+
+
+class _Counts(NamedTuple):
+    ours: int = 0
+    foreign: int = 0
+    total: int = 0
+
+
+class SuspensionRows:
+    unit_ms = 1
+
+    def __init__(self, ctx: ScanContext, tenancy: Tenancy) -> None:
+        self._ctx, self._database = ctx, cast("Database", ctx._shared.backend)
+        tag, value = tenancy.instance_tag or (None, None)
+        self._scope = {
+            "partition": ctx.partition,
+            "namespace": tenancy.namespace,
+            "tag": tag,
+            "tag_value": value,
+        }
+
+    async def fetch(self, sweep: Sweep, limit: int) -> Due:
+        ctx = self._ctx
+        now_ms, overview = await ctx._cycle_memo.load("overview", self._overview)
+        counts = overview.get(ctx.partition, _Counts())
+        if sweep.cutoff_ms is None:
+            if others := counts.total - counts.ours:
+                ctx.record(foreign=counts.foreign, unattributed=others - counts.foreign)
+            if not counts.ours:
+                return Due((), now_ms, last=True)
+        after = sweep.after or _START
+        page = {
+            "after_ms": after.score,
+            "after_id": UUID(after.member.decode()),
+            "limit": limit + 1,
+        }
+        # Waiting for a turn at the pool is no hang, and the query has a timeout of its own.
+        with ctx._overtime():
+            rows = await self._database.read(
+                sql.DUE, {**self._scope, **page, "cutoff_ms": sweep.cutoff_ms or now_ms}
+            )
+        return Due(
+            [Entry(timeout, str(id).encode()) for timeout, id, _ in rows[:limit]],
+            rows[0][2] if rows and sweep.cutoff_ms else now_ms,
+            last=len(rows) <= limit,
+            count=max(len(rows), counts.ours - sweep.seen) if rows else None,
+        )
+
+    async def act(self, entries: Sequence[Entry]) -> list[Verdict]:
+        ids = [UUID(entry.member.decode()) for entry in entries]
+        run = self._database.work if self._ctx.dry_run else self._database.transact
+        steps = expiry.preview if self._ctx.dry_run else expiry.expire
+        try:
+            return list((await run(functools.partial(steps, scope=self._scope, ids=ids))).values())
+        except ServerError as error:
+            if error.code in _CONFLICTS:
+                return [expiry.LOCKED] * len(entries)
+            if len(entries) == 1 or isinstance(error, NodeError):
+                return [blame(error)] * len(entries)
+        # Some row is bad. Halving the batch finds it, and lets the others through.
+        half = len(entries) // 2
+        return await self.act(entries[:half]) + await self.act(entries[half:])
+
+    async def check_bounds(self) -> None:
+        """Rows of a partition that no task looks after must not be passed over in silence."""
+        _, overview = await self._ctx._cycle_memo.load("overview", self._overview)
+        if beyond := [each for each in overview if not 0 <= each < self._ctx.partitions]:
+            raise Error(
+                f"there are due suspensions in partition {max(beyond)}, but only "
+                f"{self._ctx.partitions} partitions are scanned; raise partitions"
+            )
+
+    async def _overview(self) -> tuple[int, dict[int, _Counts]]:
+        """One query per cycle says which partitions have anything due."""
+        rows = await self._database.read(sql.OVERVIEW, self._scope)
+        return rows[0][0], {row[1]: _Counts(*row[2:]) for row in rows if row[1] is not None}

@@ -1,0 +1,138 @@
+"""The statements. Each names its partition on every table, so that the planner prunes the rest."""
+
+NOW = "(extract(epoch FROM statement_timestamp()) * 1000)::bigint"
+
+_HERE = "partition_key = %(partition)s"
+_THESE = f"{_HERE} AND execution_id = ANY(%(ids)s)"
+_OURS = """
+    coalesce(
+        (%(namespace)s::text IS NULL OR c.raw_fields ->> 'namespace' = %(namespace)s)
+        AND (%(tag)s::text IS NULL OR c.raw_fields -> 'tags' ->> %(tag)s = %(tag_value)s),
+        false)
+"""
+# Without a filter the planner drops this join, as no column of the core is left in use.
+_WITH_CORE = """
+    ff_suspension_current s
+    LEFT JOIN ff_exec_core c USING (partition_key, execution_id)
+"""
+
+OVERVIEW = f"""
+    SELECT {NOW}, due.* FROM (VALUES (1)) AS one LEFT JOIN (
+        SELECT partition_key,
+            count(*) FILTER (WHERE {_OURS}),
+            count(*) FILTER (WHERE NOT {_OURS} AND c.lifecycle_phase IS NOT NULL),
+            count(*)
+        FROM {_WITH_CORE}
+        WHERE s.timeout_at_ms <= {NOW}
+        GROUP BY partition_key
+    ) AS due ON true
+"""
+
+DUE = f"""
+    SELECT s.timeout_at_ms, execution_id, {NOW}
+    FROM {_WITH_CORE}
+    WHERE {_HERE} AND {_OURS}
+        AND s.timeout_at_ms BETWEEN %(after_ms)s AND %(cutoff_ms)s
+        AND (s.timeout_at_ms, execution_id) > (%(after_ms)s, %(after_id)s)
+    ORDER BY s.timeout_at_ms, execution_id
+    LIMIT %(limit)s
+"""
+
+
+def _lock(table: str, key: str, condition: str) -> str:
+    """Lock what can be had at once, and say of every row whether it was: locked is not absent."""
+    rows = f"FROM {table} t WHERE {_THESE} AND {condition}"
+    return f"""
+        WITH taken AS MATERIALIZED (SELECT {key} {rows} FOR UPDATE OF t SKIP LOCKED)
+        SELECT execution_id, {key} IN (SELECT {key} FROM taken) {rows}
+    """
+
+
+_CURRENT_ATTEMPT = f"""
+    (execution_id, attempt_index) IN (
+        SELECT execution_id, attempt_index FROM ff_exec_core WHERE {_THESE})
+"""
+LOCK_SUSPENSIONS = _lock("ff_suspension_current", "execution_id", f"timeout_at_ms <= {NOW}")
+LOCK_CORES = _lock("ff_exec_core", "execution_id", "true")
+LOCK_ATTEMPTS = _lock("ff_attempt", "execution_id", _CURRENT_ATTEMPT)
+LOCK_WAITPOINTS = _lock("ff_waitpoint_pending", "waitpoint_id", "true")
+
+FACTS = f"""
+    SELECT execution_id, {NOW}, {_OURS}, c.lifecycle_phase, s.timeout_behavior,
+        jsonb_typeof(c.raw_fields) = 'object',
+        jsonb_typeof(s.member_map) = 'object'
+            AND coalesce(jsonb_typeof(s.member_map -> '__timeout__'), 'array') = 'array'
+    FROM {_WITH_CORE}
+    WHERE {_THESE} AND s.timeout_at_ms <= {NOW}
+"""
+
+CLEAN = [f"UPDATE ff_suspension_current SET timeout_at_ms = NULL WHERE {_THESE}"]
+
+ESCALATE = [
+    f"""
+    UPDATE ff_suspension_current
+    SET timeout_at_ms = NULL, timeout_behavior = NULL, reason_code = 'waiting_for_operator_review'
+    WHERE {_THESE}
+    """,
+    f"UPDATE ff_exec_core SET blocking_reason = 'paused_by_operator' WHERE {_THESE}",
+]
+
+_DELETE_WAITPOINTS = f"DELETE FROM ff_waitpoint_pending WHERE {_THESE}"
+
+RESUME = [
+    # Workers read their signals from member_map, and drop one that has no id.
+    f"""
+    UPDATE ff_suspension_current
+    SET timeout_at_ms = NULL,
+        member_map = jsonb_set(
+            member_map,
+            '{{__timeout__}}',
+            coalesce(member_map -> '__timeout__', '[]') || jsonb_build_object(
+                'signal_id', gen_random_uuid(), 'signal_name', 'timeout', 'payload', NULL,
+                'accepted_at', %(now_ms)s, 'delivered_at_ms', %(now_ms)s,
+                'source', 'suspension_timeout', 'source_type', 'suspension_timeout'))
+    WHERE {_THESE}
+    """,
+    f"""
+    UPDATE ff_exec_core
+    SET lifecycle_phase = 'runnable', eligibility_state = 'eligible_now', public_state = 'resumable'
+    WHERE {_THESE}
+    """,
+    _DELETE_WAITPOINTS,
+]
+
+_OUTCOME = """
+    FROM unnest(%(ids)s::uuid[], %(actions)s::text[], %(outcomes)s::text[])
+        AS v (id, action, outcome)
+"""
+
+END = [
+    f"""
+    UPDATE ff_exec_core
+    SET lifecycle_phase = 'terminal', ownership_state = 'unowned',
+        eligibility_state = 'not_applicable', attempt_state = 'attempt_terminal',
+        public_state = v.outcome, terminal_at_ms = %(now_ms)s,
+        cancellation_reason = 'suspension_timeout_' || v.action,
+        raw_fields = raw_fields || '{{"last_failure_message": "suspension_timeout"}}'
+    {_OUTCOME}
+    WHERE {_THESE} AND execution_id = v.id
+    """,
+    f"""
+    UPDATE ff_attempt SET outcome = v.outcome, terminal_at_ms = %(now_ms)s
+    {_OUTCOME}
+    WHERE {_THESE} AND execution_id = v.id AND {_CURRENT_ATTEMPT}
+    """,
+    f"DELETE FROM ff_suspension_current WHERE {_THESE}",
+    _DELETE_WAITPOINTS,
+]
+
+# With a flow id, the dependants of a resumed execution would read its event as a failure.
+ANNOUNCE = f"""
+    INSERT INTO ff_completion_event
+        (partition_key, execution_id, flow_id, outcome, namespace, instance_tag, occurred_at_ms)
+    SELECT partition_key, execution_id, CASE WHEN v.outcome <> 'resumable' THEN flow_id END,
+        v.outcome, raw_fields ->> 'namespace', %(tag)s::text || '=' || %(tag_value)s::text,
+        %(now_ms)s
+    {_OUTCOME}, ff_exec_core
+    WHERE {_THESE} AND execution_id = v.id
+"""
