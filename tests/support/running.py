@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pty
 import subprocess
 import sys
 import threading
@@ -98,3 +99,18 @@ def usage(pid="self"):
         status = dict(line.split(":", 1) for line in file)
     megabytes = int(status["VmRSS"].split()[0]) / 1024
     return megabytes, int(status["Threads"]), len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def on_terminal(*arguments):
+    """Everything that a command writes when both its streams are a terminal."""
+    ours, theirs = pty.openpty()
+    screen, env = b"", {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
+    with (
+        started(*arguments, stdout=theirs, stderr=theirs, env=env),
+        open(ours, "rb", 0) as terminal,
+    ):
+        os.close(theirs)
+        with contextlib.suppress(OSError):
+            while data := terminal.read(65536):
+                screen += data
+    return screen

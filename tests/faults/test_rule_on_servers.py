@@ -1,0 +1,120 @@
+"""The parts of the rule that the matrix does not reach."""
+
+import threading
+
+import pytest
+import trio
+
+import ffscan
+from ffscan.state import key_slot
+from tests.support.scanning import keys_in, pages_of
+from tests.support.servers import everywhere, fill
+
+SLOT = key_slot("a")
+
+
+def half_migrate(cluster, count):
+    cluster.open_migration(SLOT, cluster.primaries[0])
+    cluster.move_keys(SLOT, cluster.primaries[0], count)
+
+
+async def test_a_slot_read_honours_match_type_and_expiry(new_cluster):
+    cluster = new_cluster()
+    everywhere(cluster, "DEBUG", "SET-ACTIVE-EXPIRE", 0)
+    strings, others = fill(cluster, 40, b"{a}x%d"), fill(cluster, 40, b"{a}y%d")
+    hashes, doomed = {b"{a}xh%d" % i for i in range(40)}, fill(cluster, 40, b"{a}xe%d")
+    cluster.pipe(("HSET", key, "f", 1) for key in hashes)
+    half_migrate(cluster, 80)
+    for server in cluster.primaries[::2]:
+        for key in doomed & set(server.call("CLUSTER", "GETKEYSINSLOT", SLOT, 1000)):
+            server.pipe([("ASKING",), ("PEXPIRE", key, 1)])
+    await trio.sleep(0.05)
+    assert set(keys_in(await pages_of(cluster))) == strings | others | hashes
+    assert set(keys_in(await pages_of(cluster, match="*[w-x]*"))) == strings | hashes
+    assert set(keys_in(await pages_of(cluster, match="{a}x*", type="string"))) == strings
+
+
+async def test_a_slot_of_500_000_keys_waits_while_open_and_then_gets_a_pass(new_cluster):
+    cluster = new_cluster()
+    source = cluster.owners[SLOT]
+    source.call("DEBUG", "POPULATE", 500_000, "{a}")
+    small = fill(cluster, 100, b"{b}%d")
+    half_migrate(cluster, 5000)
+    seen = []
+    with pytest.raises(
+        ffscan.StallError, match=f"{SLOT} is half migrated, and too large"
+    ) as caught:
+        await pages_of(cluster, lambda _, page: seen.extend(page.keys), patience=1)
+    assert (set(seen), list(caught.value.state.remaining)) == (small, [SLOT])
+    cluster.undo_migration(SLOT, cluster.primaries[0])
+    pages = await pages_of(cluster, resume=caught.value.state)
+    assert len(set(keys_in(pages))) == 500_000
+    assert max(len(page.keys) for page in pages) < 10_000
+
+
+async def test_a_dead_primary_is_named_and_the_scan_resumes_when_it_is_back(new_cluster):
+    keys, seen = fill(cluster := new_cluster(), 3000), []
+    victim = cluster.primaries[1]
+    victim.call("SAVE")
+
+    def between(number, page):
+        seen.extend(page.keys)
+        victim.kill()
+
+    with pytest.raises(ffscan.UncoveredSlotsError, match=victim.address) as caught:
+        await pages_of(cluster, between, count=100, patience=1)
+    victim.restart()
+    assert set(seen + keys_in(await pages_of(cluster, resume=caught.value.state))) == keys
+
+
+async def test_a_busy_server_is_waited_for(new_server):
+    keys = fill(server := new_server("--busy-reply-threshold", 10), 1000)
+    spin = "local t = redis.call('TIME')[1] while redis.call('TIME')[1] - t < 2 do end"
+    script = threading.Thread(target=server.call, args=["EVAL", spin, 0])
+    pages = await pages_of(
+        server, lambda number, _: number == 2 and script.start(), count=10, rate=200
+    )
+    script.join()
+    assert (set(keys_in(pages)), bool(server.info("errorstats", "errorstat_BUSY"))) == (keys, True)
+
+
+async def test_a_loading_server_is_waited_for(new_server):
+    server = new_server("--key-load-delay", 500, "--loading-process-events-interval-bytes", 1024)
+    keys = fill(server, 2000)
+    restart = threading.Thread(target=server.restart)
+    pages = await pages_of(
+        server, lambda number, _: number == 2 and restart.start(), count=50, rate=100
+    )
+    restart.join()
+    assert set(keys_in(pages)) == keys
+
+
+async def test_a_server_that_stays_unusable_is_an_error_with_the_state(new_server):
+    fill(server := new_server("--replica-serve-stale-data", "no"), 1000)
+
+    def between(number, page):
+        if number == 1:
+            server.call("REPLICAOF", "127.0.0.1", server.bus_port)  # Nothing listens there.
+
+    with pytest.raises(ffscan.StallError, match="MASTERDOWN") as caught:
+        await pages_of(server, between, count=10, patience=0.5)
+    assert 0 < caught.value.state.progress < 1
+
+
+async def test_a_node_that_is_out_of_memory_is_scanned(cluster):
+    keys = fill(cluster, 500)
+    everywhere(cluster, "CONFIG", "SET", "maxmemory", 1)
+    assert set(keys_in(await pages_of(cluster, count=50))) == keys
+
+
+async def test_replicas_serve_the_pages_only_when_asked_to(new_cluster):
+    keys = fill(cluster := new_cluster(replicas=True), 1000)
+    cluster.settle()
+    for read_from, readers in (
+        ("replica", list(cluster.replicas.values())),
+        ("primary", cluster.primaries),
+    ):
+        for server in cluster.servers:
+            server.call("CONFIG", "RESETSTAT")
+        assert set(keys_in(await pages_of(cluster, count=50, read_from=read_from))) == keys
+        assert [server for server in cluster.servers if server.calls("scan")] == readers

@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ffscan._demo.executions import PAST, Execution
+from tests.support.servers import fill
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def example(request, cluster, tmp_path):
+    """Runs the example that the test is named after."""
+
+    def run(*arguments, status=0):
+        path = EXAMPLES / f"{request.node.name.removeprefix('test_')}.py"
+        command = [sys.executable, path, cluster.url, *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+        assert result.returncode == status, result.stderr
+        return result.stdout + result.stderr
+
+    return run
+
+
+def test_each_example_has_a_test():
+    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= globals().keys()
+
+
+def test_property_test(example):
+    assert "the property holds" in example()
+
+
+def test_scan_cluster(example, cluster):
+    fill(cluster, 123)
+    assert "123  b'key'" in example()
+
+
+def test_run_scanners(example, cluster):
+    cluster.pipe(Execution(0, timeout_at=PAST).commands())
+    assert "{'failed': 1}" in example()
+
+
+def test_resumable_export(example, cluster, tmp_path):
+    cluster.pipe(("HSET", f"h{i}", "n", i) for i in range(100))
+    example()
+    with (output := tmp_path / "hashes.jsonl").open("a") as file:
+        file.write('{"torn')
+    example()
+    records = map(json.loads, output.read_text().splitlines())
+    assert sorted((r["key"], r["fields"]["n"]) for r in records) == sorted(
+        (f"h{i}", str(i)) for i in range(100)
+    )
+
+
+def test_delete_by_pattern(example, cluster):
+    fill(cluster, 20, b"tmp:%d"), fill(cluster, 5)
+    assert "20 keys match" in example()
+    assert "none was deleted" in example("--delete", "--cap", "19", status=1)
+    assert "deleted 20" in example("--delete")
+    assert sum(each.call("DBSIZE") for each in cluster.primaries) == 5
+
+
+def test_deadline_scanner(example, cluster):
+    cluster.call("ZADD", "carts:abandon_at", 1, "old", 4e9, "new")
+    assert "{'abandoned': 1}" in example()
+    assert cluster.call("HGET", "cart:old", "state") == b"abandoned"
+
+
+def test_keyspace_scanner(example, cluster):
+    fill(cluster, 30, b"session:%d")
+    assert "'given_expiry': 30" in example()
+
+
+def test_own_scanner(example, cluster):
+    cluster.call("RPUSH", "jobs:{3}:failed", *range(250))
+    assert "{'requeued': 250}" in example()
