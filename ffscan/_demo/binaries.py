@@ -19,7 +19,7 @@ def find_server() -> Path:
     return fetch("valkey-server", "valkey-server")
 
 
-def fetch(spec: str, program: str) -> Path:
+def fetch(spec: str, program: str, cache: Path | None = None) -> Path:
     """The path of `program` in the conda-forge package `spec`, such as `redis-server=7.0`.
 
     The first call installs it in the user's cache, and says so. Processes that call at once
@@ -33,7 +33,7 @@ def fetch(spec: str, program: str) -> Path:
     import platformdirs
 
     # Packages have their prefix built in, so a finished one is marked, not renamed into place.
-    prefix = platformdirs.user_cache_path("ffscan") / re.sub(r"[^\w.=-]", "_", spec)
+    prefix = (cache or platformdirs.user_cache_path("ffscan")) / re.sub(r"[^\w.=-]", "_", spec)
     path, finished = prefix / "bin" / program, prefix / ".finished"
     if finished.exists() and path.exists():
         return path

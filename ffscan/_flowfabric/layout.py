@@ -83,8 +83,8 @@ async def find_layout(client: Client, partitions: int | None, prefix: str | None
         declared = None
     if declared and partitions and partitions < declared.partitions:
         raise ConfigError(
-            f"partitions is {partitions}, but the deployment has {declared.partitions}, and the rest "
-            "would go unscanned; leave it out, or split the work with shard"
+            f"partitions is {partitions}, but the deployment has {declared.partitions}, and the "
+            "rest would go unscanned; leave it out, or split the work with shard"
         )
     count = partitions or (declared.partitions if declared else DEFAULT_PARTITIONS)
     if declared and prefix in (None, declared.prefix):

@@ -1,0 +1,90 @@
+import json
+import re
+
+import pytest
+
+from ffscan._demo.executions import PAST, Execution, config_hash, storing
+from tests.support.running import cli, on_terminal
+
+
+@pytest.fixture
+def drifted(server):
+    one, two = Execution(0, "eligible"), Execution(1, "terminal")
+    server.pipe([config_hash(2), *storing([one, two]), ("DEL", one.lane_index("eligible"))])
+    server.call("SREM", two.index("all_executions"), two.id)
+    return one
+
+
+def test_check_groups_by_kind_and_repair_makes_it_clean(server, drifted):
+    result = cli("check", server.url)
+    assert (re.findall(r"^\w+ \(\d\)", result.stdout, re.M), result.returncode) == (
+        ["missing_entry (1)", "unlisted (1)"],
+        3,
+    )
+    capped = cli("check", server.url, "--repair", "--max-repairs", 1)
+    assert (capped.returncode, "1 left for --max-repairs" in capped.stderr) == (3, True)
+    assert cli("check", server.url, "--repair").returncode == 0
+    clean = cli("check", server.url)
+    assert (clean.stdout, clean.stderr, clean.returncode) == (
+        "",
+        "ffscan: clean: 2 executions checked, 0 findings\n",
+        0,
+    )
+
+
+def test_check_gives_json_lines_and_progress_on_a_terminal(server, drifted):
+    lines = map(json.loads, cli("check", server.url, "--format", "jsonl").stdout.splitlines())
+    expected = {
+        "kind": "missing_entry",
+        "partition": 0,
+        "execution_id": drifted.id,
+        "key": drifted.lane_index("eligible"),
+        "repaired": False,
+    }
+    assert [expected.items() <= each.items() for each in lines].count(True) == 1
+    assert b"100%" in on_terminal("check", server.url)
+
+
+@pytest.mark.parametrize("command", [["check"], ["run", "--once"]])
+def test_no_data_is_a_failure(server, command):
+    result = cli(*command, server.url)
+    assert (result.returncode, "found no FlowFabric data" in result.stderr) == (1, True)
+
+
+def test_check_does_not_call_an_empty_deployment_healthy(server):
+    server.call(*config_hash(2))
+    assert cli("check", server.url).returncode == 1
+
+
+def test_run_once_with_a_dry_run_a_filter_and_shards(server):
+    ours = [Execution(p, timeout_at=PAST, tags={"app": "blue"}) for p in range(2)]
+    server.pipe([config_hash(2), *storing([*ours, Execution(0, timeout_at=PAST)])])
+    command = "run", server.url, "--once", "--namespace", "acme", "--instance-tag", "app=blue"
+    assert f"would fail {ours[1].id}\n" in cli(*command, "--dry-run").stdout
+    for shard, counts in ("0/2", "1 failed, 1 foreign"), ("1/2", "1 failed"):
+        result = cli(*command, "--shard", shard)
+        assert (result.stdout.splitlines()[0], result.returncode) == (
+            f"suspension_timeout: clean: {counts}",
+            0,
+        )
+
+
+def test_stuck_items_have_their_own_status(server):
+    server.pipe([config_hash(1), ("ZADD", Execution(0).index("suspension_timeout"), 1, "junk")])
+    result = cli("run", server.url, "--once")
+    assert (result.returncode, "junk in partition 0 is stuck" in result.stderr) == (3, True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run"],
+        ["run", "redis://h", "--shard", "2/2"],
+        ["check", "redis://h", "--max-repairs", "-1"],
+        ["scan", "redis://h", "--type", "hsh"],
+        ["sacn"],
+    ],
+)
+def test_bad_usage_is_status_2(arguments):
+    result = cli(*arguments)
+    assert (result.returncode, result.stdout, "Traceback" in result.stderr) == (2, "", False)

@@ -1,0 +1,150 @@
+"""`DeadlineScanner` and `KeyspaceScanner`, with no FlowFabric data present."""
+
+import time
+
+import pytest
+import trio
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ffscan
+from ffscan._runner import sweep
+from tests.support.running import reports_of, run
+from tests.support.servers import fill
+
+
+def deadlines(handler, **options):
+    return ffscan.DeadlineScanner(
+        **{"name": "jobs", "key": "due", "unit": "seconds", "interval": 0.01, **options},
+        handler=handler,
+    )
+
+
+async def accept(ctx, item):
+    pass
+
+
+@pytest.mark.parametrize(("unit", "factor"), [("seconds", 1), ("milliseconds", 1000)])
+def test_what_is_due_is_handled_and_removed_in_each_partition(deployment, unit, factor):
+    seen = []
+
+    async def handler(ctx, item):
+        seen.append((item.key, item.member))
+
+    for p in range(3):
+        deployment.call(
+            "ZADD",
+            f"due:{{{p}}}",
+            (time.time() - 1.5) * factor,
+            "old",
+            (time.time() + 600) * factor,
+            "new",
+        )
+    summary = run(deployment, deadlines(handler, key="due:{{partition}}", partitions=3, unit=unit))
+    assert (summary.outcomes, sorted(seen)) == (
+        {"handled": 3},
+        [(b"due:{%d}" % p, b"old") for p in range(3)],
+    )
+    assert deployment.call("ZRANGE", "due:{0}", 0, -1) == [b"new"]
+
+
+def test_a_handler_may_move_its_own_deadline(server):
+    async def snooze(ctx, item):
+        await ctx.client.execute("ZADD", item.key, 4e9, item.member)
+        return "snoozed"
+
+    server.call("ZADD", "due", 1.25, "a")
+    assert (run(server, deadlines(snooze)).outcomes, server.call("ZCARD", "due")) == (
+        {"snoozed": 1},
+        1,
+    )
+
+
+def test_an_item_whose_handler_raises_or_hangs_stays_and_blocks_nothing(server):
+    async def handler(ctx, item):
+        if item.member == b"hangs":
+            await trio.sleep_forever()
+        if item.member == b"raises":
+            raise KeyError("why")
+
+    server.call("ZADD", "due", 1, "hangs", 2, "raises", 3, "fine")
+    report = run(server, deadlines(handler, batch=1, handler_timeout=0.1))["jobs"]
+    assert (report.outcomes, server.call("ZCARD", "due")) == ({"handled": 1, "error": 2}, 2)
+    assert ["handler_timeout" in report.stuck[0].error, report.stuck[1].error] == [
+        True,
+        "KeyError: 'why'",
+    ]
+
+
+def test_the_table_of_stuck_items_is_bounded_and_forgets_what_is_gone(server, monkeypatch):
+    async def refuse(ctx, item):
+        raise ValueError
+
+    monkeypatch.setattr(sweep, "MAX_TRACKED", 10)
+    server.pipe(("ZADD", "due", 1, i) for i in range(100))
+    reports = []
+    run(
+        server,
+        deadlines(refuse),
+        cycles=2,
+        on_report=lambda r: (reports.append(r), server.call("DEL", "due")),
+    )
+    assert [(len(each.stuck), each.stuck_count) for each in reports] == [(10, 100), (0, 0)]
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["ZREM", "ZADD"]), st.integers(1, 150)), min_size=1, max_size=4
+    )
+)
+def test_nothing_is_skipped_while_others_change_the_set_behind_the_sweep(server, changes):
+    names, seen = [b"m%03d" % i for i in range(200)], []
+    server.pipe([("DEL", "due"), *(("ZADD", "due", 5, name) for name in names)])
+
+    async def handler(ctx, item):
+        seen.append(item.member)
+        if len(seen) % 50 == 0:
+            command, count = changes[len(seen) // 50 % len(changes)]
+            added = [part for i in range(count) for part in (5, b"a%d.%d" % (len(seen), i))]
+            server.call(command, "due", *(seen[:count] if command == "ZREM" else added))
+        raise ValueError
+
+    run(server, deadlines(handler))
+    assert sorted(seen) == names
+
+
+def test_a_dry_run_calls_no_handler(server):
+    server.call("ZADD", "due", 1, "a")
+    keyspace = ffscan.KeyspaceScanner(name="keys", handler=accept)
+    summary = run(server, deadlines(accept), keyspace, dry_run=True)
+    assert (summary.outcomes, [each.target for each in summary.planned]) == (
+        {"planned": 2},
+        [b"a", b"due"],
+    )
+
+
+def test_a_key_that_is_no_sorted_set_is_named(server):
+    server.call("SET", "due", 1)
+    assert str(run(server, deadlines(accept))["jobs"].errors[0]) == "due is not a sorted set"
+
+
+@pytest.mark.parametrize("options", [{"unit": "s"}, {"partitions": 4}, {"batch": 0}])
+def test_a_bad_option_is_named(options):
+    with pytest.raises(ffscan.ConfigError, match=next(iter(options))):
+        deadlines(accept, **options)
+
+
+def test_a_page_whose_handler_raises_fails_the_cycle_and_comes_again(deployment):
+    keys, seen = fill(deployment, 1000), {1: [], 2: []}
+
+    async def handler(ctx, page):
+        seen[ctx.cycle] += page.keys
+        if ctx.cycle == 1 and b"key:7" in page.keys:
+            raise KeyError
+
+    scanner = ffscan.KeyspaceScanner(
+        name="keys", handler=handler, match="key:*", count=50, interval=0.01
+    )
+    first, second = reports_of(deployment, scanner, cycles=2)
+    assert (type(first.errors[0]), first.complete, second.complete) == (KeyError, False, True)
+    assert set(seen[1]) == set(seen[2]) == keys
