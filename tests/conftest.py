@@ -1,7 +1,7 @@
 """Every server is real, on loopback, and started here.
 
-`server`, `cluster` and `deployment` (each of the two in turn) are shared and emptied for each
-test. `new_server` and `new_cluster` make private ones, which a test may wreck.
+`server`, `cluster`, `deployment` (each of those two in turn) and `postgres` are shared, and emptied
+for each test. `new_server` and `new_cluster` make private ones, which a test may wreck.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import functools
 import hypothesis
 import pytest
 
+from tests.support.postgres import Postgres
 from tests.support.servers import Cluster, Server
 
 hypothesis.settings.register_profile(
@@ -53,6 +54,12 @@ def cluster(shared):
 @pytest.fixture(params=["server", "cluster"])
 def deployment(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def postgres(shared):
+    shared(Postgres).reset()
+    return shared(Postgres)
 
 
 @pytest.fixture
