@@ -169,3 +169,11 @@ class Cluster:
         for server in dict.fromkeys([target, self.owners[slot], *self.primaries]):
             server.call("CLUSTER", "SETSLOT", slot, "NODE", target.id)
         self.owners[slot] = target
+        # A node that has missed the new epoch can take the next slot with too low a one, and
+        # lose it.
+        wait_until(lambda: len({_epochs(each) for each in self.primaries}) == 1, "the new epoch")
+
+
+def _epochs(server: Server) -> frozenset[tuple[bytes, bytes]]:
+    lines = [line.split() for line in server.call("CLUSTER", "NODES").splitlines()]
+    return frozenset((line[0], line[6]) for line in lines if line[8:])

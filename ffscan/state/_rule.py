@@ -152,8 +152,9 @@ def _after_survey(state: ScanState, survey: Survey, topology: Topology) -> ScanS
     credit = dropped = distrusted = NO_SLOTS
     passes = []
     for each in state.passes:
-        doubtful = topology.open | topology.disputed | topology.claimed_outside(each.shard)
-        confirmed = each.read & survey.confirms
+        doubtful = topology.open | topology.claimed_outside(each.shard)
+        # A dispute within the shard is a failover caught halfway. It is waited out.
+        confirmed = (each.read & survey.confirms) - (topology.disputed - doubtful)
         credit |= confirmed - doubtful
         dropped |= confirmed & doubtful
         slots = each.slots
@@ -177,12 +178,18 @@ def _after_survey(state: ScanState, survey: Survey, topology: Topology) -> ScanS
 
 
 def _is_superseded(current: Pass, topology: Topology) -> bool:
-    """Whether the pass's node has restarted, stepped down, or been replaced while it is away."""
+    """Whether the pass's node has restarted, stepped down, or been replaced."""
     node = topology.by_id.get(current.node)
     if node and check_epoch(current, node) is EpochCheck.VOID:
         return True
-    away = node is None or not node.ok
-    return away and bool(current.slots & topology.claimed_outside(frozenset([current.node])))
+    rivals = (
+        topology.primaries
+        if node is None or not node.ok
+        else map(topology.by_id.get, current.shard)
+    )
+    return any(
+        each and each is not node and each.serving and each.owned & current.slots for each in rivals
+    )
 
 
 def _begin_passes(state: ScanState, topology: Topology) -> ScanState:

@@ -75,6 +75,14 @@ def test_a_slot_that_two_nodes_claim_is_credited_to_neither(begun):
     assert state.slots.done == LOW - BAR
 
 
+def test_a_failover_that_a_survey_catches_halfway_undoes_no_reading():
+    replica, heir = Node(id="r", process="r1", follows="a"), Node(id="r", process="r1", owned=LOW)
+    state = survey(ScanState.start(), A, replica, B)
+    state = survey(advance(state, page(state, A)), A, heir, B)
+    assert not state.slots.done
+    assert survey(state, heir, B).slots.done == LOW
+
+
 @pytest.mark.parametrize(
     ("change", "verdict"),
     [
