@@ -29,6 +29,7 @@ _HOMES = {
     "_scan.session": ("Page",),
     "_service.config": ("Config",),
     "_service.run": ("run_scanners",),
+    "_service.settings": ("load_config",),
     "state": ("KeyType", "ScanState"),
 }
 
@@ -62,6 +63,7 @@ __all__ = [
     "TokenError",
     "UncoveredSlotsError",
     "connect",
+    "load_config",
     "run_scanners",
     "scan",
     "scan_keys",
@@ -95,6 +97,7 @@ if TYPE_CHECKING:
     from ffscan._scan.session import Page
     from ffscan._service.config import Config
     from ffscan._service.run import run_scanners
+    from ffscan._service.settings import load_config
     from ffscan.state import KeyType, ScanState
 else:
 

@@ -19,6 +19,7 @@ from ffscan._flowfabric.reconciler import IndexReconciler
 from ffscan._runner.results import Finding, Report
 from ffscan._service.config import Config
 from ffscan._service.run import run_with_progress
+from ffscan._service.settings import require_url
 from ffscan._text import plural, printable
 
 _MEANINGS = {
@@ -60,9 +61,7 @@ def check(
         namespace=namespace,
         instance_tag=instance_tag,
     )
-    cfg = Config(
-        options.require_url(url), scanners=[scanner], cycles=1, dry_run=bool(dry_run), **flags
-    )
+    cfg = Config(require_url(url), scanners=[scanner], cycles=1, dry_run=bool(dry_run), **flags)
 
     async def work() -> Status:
         with ProgressBar() as bar:

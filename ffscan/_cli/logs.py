@@ -13,7 +13,8 @@ log = logging.getLogger("ffscan")
 
 
 def say(line: str) -> None:
-    print(f"ffscan: {printable(line)}", file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):
+        print(f"ffscan: {printable(line)}", file=sys.stderr, flush=True)
 
 
 class _Stderr(logging.Handler):
@@ -37,7 +38,7 @@ class _Stderr(logging.Handler):
         elif self._style == "text":
             line = f"{stamp} {level:7} {message}"
         else:
-            line = f"ffscan: {message}"
+            line = f"ffscan: {'error: ' * (level == 'error')}{message}"
         with contextlib.suppress(OSError):
             print(line, file=sys.stderr, flush=True)
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from ffscan._cli.check import check
-from ffscan._cli.logs import say
+from ffscan._cli.logs import log, log_to_stderr
 from ffscan._cli.run import run
 from ffscan._cli.scan import scan
 from ffscan._cli.status import Status
@@ -41,6 +41,7 @@ for command in (scan, run, check):
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    log_to_stderr()
     sys.exit(_outcome())
 
 
@@ -55,5 +56,5 @@ def _outcome() -> int:
         sys.stderr.write(re.sub(r"(?<=://).*(?=@)|(?<=password=).+", "***", text.getvalue()))
         return Status.BAD_USAGE
     except Error as error:
-        say(f"error: {describe(error)}")
+        log.error("%s", describe(error))
         return Status.BAD_USAGE if isinstance(error, ConfigError) else Status.FAILED

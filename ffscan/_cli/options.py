@@ -1,16 +1,13 @@
 """Arguments that several commands take."""
 
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
-from ffscan._errors import ConfigError
+from ffscan._service.settings import URL_VARIABLE
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-URL_VARIABLE = "FFSCAN_URL"
 
 
 def _address_map(
@@ -19,19 +16,6 @@ def _address_map(
     if not all("=" in pair for pair in pairs):
         raise click.BadParameter("write it as ANNOUNCED=REACHABLE, each a host or host:port")
     return dict(pair.split("=", 1) for pair in pairs) or None
-
-
-def parse_shard(text: str) -> tuple[int, int]:
-    parts = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
-    if not parts or int(parts[1]) >= int(parts[2]):
-        raise ConfigError(f"shard must be I/N with I from 0 to N - 1, as in 0/2, not {text!r}")
-    return int(parts[1]), int(parts[2])
-
-
-def require_url(url: str | None) -> str:
-    if not url:
-        raise ConfigError(f"no URL; give one such as redis://localhost:6379, or set {URL_VARIABLE}")
-    return url
 
 
 def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:

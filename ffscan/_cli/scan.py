@@ -9,7 +9,7 @@ import click
 
 from ffscan._cli import formats, options
 from ffscan._cli.checkpoint import Checkpoint
-from ffscan._cli.logs import log_to_stderr, say
+from ffscan._cli.logs import say
 from ffscan._cli.progress import ProgressBar
 from ffscan._cli.signals import run_until_signal
 from ffscan._cli.status import Status
@@ -19,6 +19,7 @@ from ffscan._io.client import PATIENCE, open_client
 from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._scan.driver import open_scan
 from ffscan._scan.session import Options
+from ffscan._service.settings import require_url
 from ffscan._tasks import background
 from ffscan._text import plural
 from ffscan.state import ScanState
@@ -60,9 +61,8 @@ def scan(
     **tuning: Any,
 ) -> Status:
     """Print every key of a server or a cluster, at least once."""
-    log_to_stderr()
     endpoint = parse_endpoint(
-        options.require_url(url), password_file=password_file, address_map=address_map
+        require_url(url), password_file=password_file, address_map=address_map
     )
     export = _Export(ScanState.start(match=match, type=type), style, checkpoint)
     try:

@@ -49,6 +49,7 @@ def from_reply(node: str, text: str) -> ServerError:
     """The error for an error reply from the node at address `node`."""
     # Servers echo the arguments of an unknown command, and those may be secrets.
     text = printable(text.partition(", with args beginning with")[0][:300]).rstrip(". ")
+    text = text.removeprefix("EXECABORT Transaction discarded because of: ")
     code = text.partition(" ")[0]
     if code == "NOAUTH":
         return AccessError(f"{node} needs a password; {_PASSWORD_CURE}", code=code, node=node)
@@ -73,7 +74,7 @@ def from_reply(node: str, text: str) -> ServerError:
 
 def _grant(denial: str) -> str:
     if command := re.search(r"run the '([^']+)' command", denial):
-        return f"grant +{command[1]}"
+        return f"grant +{command[1]}" + " and that channel" * ("channel" in denial)
     if "channel" in denial or "publish" in denial:
         return "grant the channel (&name)"
     if "key" in denial:

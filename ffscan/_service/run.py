@@ -12,6 +12,7 @@ from ffscan._flowfabric.tenancy import Tenancy
 from ffscan._io.client import Client, open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._runner.context import Placement, Scanner
+from ffscan._runner.journal import log
 from ffscan._runner.loop import Run, run_all
 from ffscan._runner.results import Summary
 from ffscan._service.config import Config
@@ -36,6 +37,8 @@ async def run_with_progress(
     if not isinstance(cfg, Config):
         raise ConfigError("run_scanners takes a Config, as in ffscan.Config(url=...)")
     async with _open_backend(cfg) as (backend, place):
+        if not cfg.cycles:
+            log.info("running %s", ", ".join(scanner.name for scanner in cfg._scanners()))
         run = Run(
             backend=backend,
             place=place,

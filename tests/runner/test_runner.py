@@ -104,7 +104,7 @@ def test_a_server_that_goes_away_is_waited_for_with_one_line_each_way(new_server
         wait_until(lambda: sum(len(each.errors) for each in list(reports)) > 1000, "failures")
         server.restart()
         wait_until(lambda: "recovered" in caplog.text and reports[-1].complete, "recovery")
-    assert [server.address in message for message in caplog.messages] == [True, True]
+    assert [server.address in message for message in caplog.messages] == [False, True, True]
 
 
 def test_an_error_in_on_report_ends_the_run_bare(server):

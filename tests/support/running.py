@@ -1,6 +1,7 @@
 """Running the product: as a library, and as a command."""
 
 import contextlib
+import http.client
 import os
 import pty
 import subprocess
@@ -9,6 +10,7 @@ import threading
 
 import redis
 import trio
+from prometheus_client.parser import text_string_to_metric_families
 
 import ffscan
 
@@ -114,3 +116,21 @@ def on_terminal(*arguments):
             while data := terminal.read(65536):
                 screen += data
     return screen
+
+
+def scrape(port):
+    """Metrics by name, scanner and any other label. Empty if nothing is served yet."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        try:
+            connection.request("GET", "/metrics")
+        except ConnectionRefusedError:
+            return {}
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    return {
+        (
+            each.name,
+            *(each.labels[name] for name in sorted(each.labels, key="scanner".__ne__)),
+        ): each.value
+        for family in families
+        for each in family.samples
+    }

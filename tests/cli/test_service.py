@@ -1,0 +1,96 @@
+"""`ffscan run` as an operator sees it: logs, metrics and signals."""
+
+import json
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from ffscan._demo.executions import PAST, Execution, config_hash, storing
+from tests.support.running import cli, scrape, started
+from tests.support.servers import fill, free_port, wait_until
+
+
+def test_metrics(server):
+    drifted = Execution(1, "eligible")
+    server.pipe([config_hash(2), *storing([Execution(0, timeout_at=PAST), drifted])])
+    server.pipe(
+        [
+            ("DEL", drifted.lane_index("eligible")),
+            ("ZADD", drifted.index("suspension_timeout"), PAST, "junk"),
+        ]
+    )
+    port, last_full = free_port(), "ffscan_last_full_cycle_timestamp_seconds"
+    with started("run", server.url, "--metrics-port", port):
+        wait_until(lambda: scrape(port).get((last_full, "index_reconciler")), "a full cycle")
+        samples = scrape(port)
+        assert f"0100007F:{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
+        taken = cli("run", server.url, "--metrics-port", port)
+    assert (taken.returncode, "cannot serve metrics" in taken.stderr) == (2, True)
+    sweeper = "suspension_timeout"
+    assert (
+        samples["ff_scanner_cycle_total", sweeper]
+        == samples["ff_scanner_cycle_duration_seconds_count", sweeper]
+        > 0
+    )
+    assert samples["ffscan_outcomes_total", sweeper, "failed"] == 1
+    assert samples["ffscan_due_backlog", sweeper] == samples["ffscan_stuck_items", sweeper] == 1
+    assert samples["ffscan_oldest_overdue_seconds", sweeper] > 86_400
+    assert samples["ffscan_findings_total", "index_reconciler", "missing_entry"] == 1
+    assert samples[last_full, sweeper] == pytest.approx(time.time(), abs=100)
+    manual = (Path(__file__).parents[2] / "docs/operating.md").read_text()
+    for name in re.findall(r"\bff(?:scan|_scanner)_\w+", manual):
+        assert any(key[0].startswith(name) for key in samples), name
+
+
+@pytest.mark.parametrize("style", ["text", "json"])
+def test_text_from_the_server_forges_no_line_and_is_said_once(server, tmp_path, style):
+    forged = "x\n2030-01-01 error forged \x1b[31m[red]"
+    server.pipe([config_hash(1), ("ZADD", Execution(0).index("suspension_timeout"), 1, forged)])
+    (config := tmp_path / "ffscan.toml").write_text(
+        '[[scanners]]\nkind = "suspension_timeout"\ninterval = "10ms"'
+    )
+    with started("run", server.url, "--config", config, "--log-format", style) as process:
+        wait_until(lambda: server.calls("time") > 60, "many cycles")
+        process.terminate()
+        _, stuck = process.communicate()[1].decode().splitlines()
+    message = json.loads(stuck)["message"] if style == "json" else stuck
+    assert r"x\n2030-01-01 error forged \x1b[31m[red] in partition 0 is stuck" in message
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("command", [["run"], ["check"], ["scan", "--count", 1, "--rate", 50]])
+def test_a_signal_ends_each_command_against_a_frozen_server(server, command, stop):
+    fill(server, 1000)
+    server.pipe([config_hash(1), ("SADD", Execution(0).index("all_executions"), *range(20_000))])
+    with started(
+        *command, server.url + "?socket_timeout=100", stdout=subprocess.DEVNULL
+    ) as process:
+        wait_until(lambda: server.calls("scan") + server.calls("sscan"), "the work to begin")
+        with server.frozen():
+            time.sleep(0.1)
+            process.send_signal(stop)
+            status = process.wait(20)
+        assert b"Traceback" not in process.stderr.read()
+    assert status == (0 if (command, stop) == (["run"], signal.SIGTERM) else 130)
+
+
+def test_a_signal_ends_a_scan_behind_a_reader_that_does_not_read(server):
+    fill(server, 50_000)
+    with started("scan", server.url) as process:
+        process.stdout.read(1)
+        time.sleep(0.3)
+        process.terminate()
+        assert process.wait(20) == 130
+
+
+def test_a_run_keeps_looking_until_there_is_data(server):
+    with started("run", server.url) as process:
+        wait_until(lambda: server.calls("hmget") >= 2 and server.calls("exists") >= 2048, "a look")
+        server.pipe((it := Execution(7, timeout_at=PAST)).commands())
+        wait_until(lambda: server.call("EXISTS", it.lane_index("terminal")), "the timeout")
+        process.terminate()
+        assert b"found no FlowFabric data" in process.communicate()[1]
