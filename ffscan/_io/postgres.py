@@ -26,6 +26,19 @@ Query = Callable[[str, Mapping[str, Any]], list[tuple[Any, ...]]]
 
 _POOL_SIZE = 4
 _TIMEOUT = 15.0
+# The lock timeout is shorter than the default deadlock_timeout, so that nobody else is ever the
+# victim. The next two free our locks if this process freezes. And a row that a security policy
+# hides must be an error, or it would pass for absent.
+_BEGIN = """
+    BEGIN ISOLATION LEVEL READ COMMITTED {};
+    SET LOCAL lock_timeout = '500ms';
+    SET LOCAL statement_timeout = '10s';
+    SET LOCAL idle_in_transaction_session_timeout = '10s';
+    SET LOCAL row_security = off;
+    SET LOCAL jit = off
+"""
+_LOCK_TIMEOUT = "55P03"
+_OUTAGES = LOST, UNREACHABLE, _LOCK_TIMEOUT, "57014"
 # Classes of SQLSTATE that say nothing about any row: connection, transaction state, resources,
 # operator intervention, system errors, and a schema that is not the expected one.
 _NODE_FAULTS = ("08", "25", "3D", "3F", "42", "53", "57", "58", "XX")
@@ -36,7 +49,7 @@ _LOGIN_FAULTS = {
     "database .* does not exist": "it has no such database; check the name in the URL",
     "permission denied": "it denies this user the database; grant CONNECT",
     "certificate|SSL, but": "TLS failed; check sslmode, sslrootcert, sslcert and sslkey",
-    "invalid .* value|invalid port": "an option in the URL has a wrong value; see libpq's manual",
+    "invalid .* value|invalid port|bad value": "an option in the URL has a wrong value; see libpq's manual",
 }
 
 
@@ -67,7 +80,12 @@ def parse_postgres(url: str, access: Access) -> PostgresEndpoint:
         )
     in_url = str(options.pop("password", "")).encode()
     name = f"PostgreSQL at {options.get('host', 'its default host')}:{options.get('port', 5432)}"
-    options = {"connect_timeout": 3, "application_name": "ffscan", **options}
+    options = {
+        "connect_timeout": 3,
+        "application_name": "ffscan",
+        **options,
+        "client_encoding": "UTF8",
+    }
     return PostgresEndpoint(printable(name), options, Credentials.choose(None, in_url, access))
 
 
@@ -76,17 +94,19 @@ class Database:
         self._endpoint = endpoint
         self._idle: list[_Session] = []
         self._room = trio.Semaphore(_POOL_SIZE)
+        self._outage: NodeError | None = None
 
     async def read(self, sql: str, parameters: Mapping[str, Any]) -> list[tuple[Any, ...]]:
-        return await self.work(lambda query: query(sql, parameters))
+        return await self.transact(lambda query: query(sql, parameters), writes=False)
 
-    async def transact(self, steps: Callable[[Query], T]) -> T:
-        """Run `steps` in a thread and in one transaction, which commits unless they raise."""
+    async def transact(self, steps: Callable[[Query], T], *, writes: bool) -> T:
+        """Run `steps` in a thread and in one transaction, which commits unless they raise.
+
+        Cancelling cancels the running query and hangs up. A commit may still go through.
+        """
 
         def enclosed(query: Query) -> T:
-            # Rows are locked without waiting. The timeout is for locks of any other kind, and is
-            # shorter than the default deadlock_timeout, so that nobody else is ever the victim.
-            query("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '500ms'", {})
+            query(_BEGIN.format("" if writes else "READ ONLY"), {})
             try:
                 result = steps(query)
             except ServerError as error:
@@ -96,32 +116,37 @@ class Database:
             query("COMMIT", {})
             return result
 
-        return await self.work(enclosed)
-
-    async def work(self, steps: Callable[[Query], T]) -> T:
-        """Cancelling cancels the running query and hangs up. A commit may still go through."""
+        earlier = self._outage
         async with self._room:
-            session = self._idle.pop() if self._idle else _Session(self._endpoint)
-            reusable = False
+            # Those in the queue would only wait out the same timeout, four at a time.
+            if self._outage and self._outage is not earlier:
+                raise self._outage.with_traceback(None)
             try:
-                with trio.move_on_after(_TIMEOUT):
-                    try:
-                        result = await session.run(steps)
-                    except ServerError as error:
-                        reusable = not isinstance(error, NodeError)
-                        raise
-                    reusable = True
-                    return result
-            finally:
-                if reusable:
-                    self._idle.append(session)
-                else:
-                    await session.abandon()
+                return await self._in_session(enclosed)
+            except NodeError as error:
+                if error.code in _OUTAGES:
+                    self._outage = error
+                raise
+
+    async def _in_session(self, steps: Callable[[Query], T]) -> T:
+        session = self._idle.pop() if self._idle else _Session(self._endpoint)
+        reusable = False
+        try:
+            with trio.move_on_after(_TIMEOUT):
+                result = await session.run(steps)
+                reusable = True
+                return result
+        except ServerError as error:
+            reusable = not isinstance(error, NodeError)
+            raise
+        finally:
+            if reusable:
+                self._idle.append(session)
+            else:
+                await session.abandon()
         name = self._endpoint.name
         raise NodeError(
-            f"{name} did not answer in {_TIMEOUT:g} s; check its load and its locks",
-            code=LOST,
-            node=name,
+            f"{name} did not answer in {_TIMEOUT:g} s; check its load", code=LOST, node=name
         )
 
     def close(self) -> None:
@@ -191,6 +216,8 @@ class _Session:
             )
         except psycopg.Error as error:
             text = str(error)
+        except UnicodeError:
+            text = "the password is not UTF-8"
         for sign, problem in _LOGIN_FAULTS.items():
             if re.search(sign, text):
                 raise AccessError(f"cannot use {name}: {problem}", code=UNREACHABLE, node=name)
@@ -224,7 +251,14 @@ def _translate(name: str, error: psycopg.Error) -> Error:
     code = error.sqlstate or LOST
     message = printable(error.diag.message_primary or "the connection was lost")
     if code == "42501":
-        return AccessError(f"{name}: {message}; grant this user that access", code=code, node=name)
+        cure = (
+            "give this user BYPASSRLS" if "row-level" in message else "grant this user that access"
+        )
+        return AccessError(f"{name}: {message}; {cure}", code=code, node=name)
+    if code == _LOCK_TIMEOUT and " tuple " not in (error.diag.context or ""):
+        return NodeError(
+            f"{name}: a table is locked; wait for whatever holds it", code=code, node=name
+        )
     if code == LOST or code.startswith(_NODE_FAULTS):
         return NodeError(f"{name}: {message}", code=code, node=name)
     return ServerError(message, code=code)

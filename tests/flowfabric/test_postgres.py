@@ -1,9 +1,7 @@
-import concurrent.futures
 import contextlib
 import os
 import signal
 import sys
-import threading
 import time
 import uuid
 
@@ -182,14 +180,14 @@ def test_due_rows_beyond_the_partition_count_are_not_passed_over(postgres):
     assert run(postgres).outcomes == {"failed": 44}
 
 
-def test_an_idle_cycle_is_one_query(postgres, monkeypatch):
+def test_an_idle_cycle_is_one_query_between_begin_and_commit(postgres, monkeypatch):
     postgres.plant(256, partitions=256, timeout=FUTURE)
     queries, counts, real = [], [], adapter._Session._query
     monkeypatch.setattr(
         adapter._Session, "_query", lambda *args: queries.append(args) or real(*args)
     )
     assert run(postgres, QUICK, cycles=3, on_report=lambda _: counts.append(len(queries))).clean
-    assert counts[2] - counts[1] == counts[1] - counts[0] == 1
+    assert counts[2] - counts[1] == counts[1] - counts[0] == 3
 
 
 def test_four_processes_draining_10_000_rows_write_one_event_each_over_few_connections(postgres):
@@ -210,35 +208,52 @@ def test_four_processes_draining_10_000_rows_write_one_event_each_over_few_conne
 
 
 def test_a_writer_that_locks_core_then_suspension_is_never_deadlocked(postgres):
-    ids, stop = postgres.plant(20, "escalate"), threading.Event()
-
-    def write():
-        with postgres.connect() as writer:
-            while not stop.is_set():
-                for id in ids:
-                    row = "WHERE partition_key = 0 AND execution_id = %s"
-                    with writer.transaction():
-                        writer.execute(f"SELECT FROM ff_exec_core {row} FOR UPDATE", [id])
-                        time.sleep(0.005)
-                        writer.execute(
-                            "UPDATE ff_suspension_current "
-                            f"SET timeout_at_ms = 1, timeout_behavior = 'escalate' {row}",
-                            [id],
-                        )
-
-    with concurrent.futures.ThreadPoolExecutor() as pool, running(postgres, QUICK) as reports:
-        writer = pool.submit(write)
-        try:
-            wait_until(
-                lambda: total(reports, "locked") > 10 and total(reports, "escalated") > 100,
-                "contention",
-                60,
-            )
-        finally:
-            stop.set()
-        writer.result()
+    postgres.plant(1, "escalate", timeout=FUTURE)
+    with postgres.connect() as writer, running(postgres, QUICK) as reports:
+        for _ in range(10):
+            with writer.transaction():
+                writer.execute("SELECT FROM ff_exec_core WHERE partition_key = 0 FOR UPDATE")
+                met = total(reports, "locked")
+                postgres.run("UPDATE ff_suspension_current SET timeout_at_ms = 1")
+                wait_until(lambda met=met: total(reports, "locked") > met, "the scanner to come by")
+                writer.execute("UPDATE ff_suspension_current SET timeout_at_ms = NULL")
     assert not any(each.errors for each in reports)
     assert "deadlock" not in (postgres.folder / "log").read_text()
+
+
+@pytest.mark.parametrize("table", ["ff_completion_event", "ff_suspension_current"])
+def test_a_locked_table_fails_the_cycle_and_is_not_waited_for(postgres, table):
+    postgres.plant(256, partitions=256)
+    with postgres.connect() as migration, migration.transaction():
+        migration.execute(f"LOCK {table}")
+        report = run(postgres, partitions=256)[NAME]
+    assert (report.complete, report.stuck, "a table is locked" in str(report.errors[0])) == (
+        False,
+        (),
+        True,
+    )
+
+
+def test_a_row_whose_event_waits_for_a_lock_holds_up_no_other(stack):
+    postgres = Postgres(stack, children=2)
+    held, *_ = postgres.plant(4)
+    postgres.run("CREATE TABLE parent (id uuid PRIMARY KEY)")
+    postgres.run("INSERT INTO parent SELECT execution_id FROM ff_exec_core")
+    postgres.run("ALTER TABLE ff_completion_event ADD FOREIGN KEY (execution_id) REFERENCES parent")
+    with postgres.connect() as writer, writer.transaction():
+        writer.execute("SELECT FROM parent WHERE id = %s FOR UPDATE", [held])
+        assert run(postgres).outcomes == {"failed": 3, "locked": 1}
+
+
+def test_a_core_that_row_security_hides_is_not_taken_for_absent(stack):
+    postgres = Postgres(stack, children=2)
+    postgres.plant(3)
+    postgres.run(
+        f"CREATE USER app PASSWORD '{PASSWORD}'; GRANT ALL ON ALL TABLES IN SCHEMA public TO app"
+    )
+    postgres.run("ALTER TABLE ff_exec_core ENABLE ROW LEVEL SECURITY")
+    before, report = postgres.dump(), run(postgres.url.replace("//ff", "//app"))[NAME]
+    assert ("BYPASSRLS" in str(report.errors[0]), postgres.dump()) == (True, before)
 
 
 @contextlib.contextmanager

@@ -62,20 +62,22 @@ class SuspensionRows:
             [Entry(timeout, str(id).encode()) for timeout, id, _ in rows[:limit]],
             rows[0][2] if rows and sweep.cutoff_ms else now_ms,
             last=len(rows) <= limit,
-            count=max(len(rows), counts.ours - sweep.seen) if rows else None,
+            count=max(len(rows), counts.ours - sweep.seen) if rows else 0,
         )
 
     async def act(self, entries: Sequence[Entry]) -> list[Verdict]:
         ids = [UUID(entry.member.decode()) for entry in entries]
-        run = self._database.work if self._ctx.dry_run else self._database.transact
-        steps = expiry.preview if self._ctx.dry_run else expiry.expire
+        writes = not self._ctx.dry_run
+        steps = functools.partial(
+            expiry.expire if writes else expiry.preview, scope=self._scope, ids=ids
+        )
         try:
-            return list((await run(functools.partial(steps, scope=self._scope, ids=ids))).values())
+            return list((await self._database.transact(steps, writes=writes)).values())
+        except NodeError as error:
+            return [blame(error)] * len(entries)
         except ServerError as error:
-            if error.code in _CONFLICTS:
-                return [expiry.LOCKED] * len(entries)
-            if len(entries) == 1 or isinstance(error, NodeError):
-                return [blame(error)] * len(entries)
+            if len(entries) == 1:
+                return [expiry.LOCKED if error.code in _CONFLICTS else blame(error)]
         # Some row is bad. Halving the batch finds it, and lets the others through.
         half = len(entries) // 2
         return await self.act(entries[:half]) + await self.act(entries[half:])

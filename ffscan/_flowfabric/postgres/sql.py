@@ -4,37 +4,46 @@ NOW = "(extract(epoch FROM statement_timestamp()) * 1000)::bigint"
 
 _HERE = "partition_key = %(partition)s"
 _THESE = f"{_HERE} AND execution_id = ANY(%(ids)s)"
-_OURS = """
+_MATCHES = """
     coalesce(
         (%(namespace)s::text IS NULL OR c.raw_fields ->> 'namespace' = %(namespace)s)
         AND (%(tag)s::text IS NULL OR c.raw_fields -> 'tags' ->> %(tag)s = %(tag_value)s),
         false)
 """
-# Without a filter the planner drops this join, as no column of the core is left in use.
-_WITH_CORE = """
-    ff_suspension_current s
-    LEFT JOIN ff_exec_core c USING (partition_key, execution_id)
+# A lookup per row, and not a join: under stale statistics the planner makes a join quadratic.
+_ITS_CORE = """
+    FROM ff_exec_core c WHERE c.partition_key = t.partition_key AND c.execution_id = t.execution_id
 """
+_ITS_CORE_HERE = f"{_ITS_CORE} AND c.{_HERE}"
+
+
+def _ours(core: str) -> str:
+    """NULL where there is no core. Without a filter, the planner drops the lookup."""
+    return f"""
+        CASE WHEN coalesce(%(namespace)s::text, %(tag)s::text) IS NULL THEN true
+        ELSE (SELECT {_MATCHES} {core}) END
+    """
+
 
 OVERVIEW = f"""
-    SELECT {NOW}, due.* FROM (VALUES (1)) AS one LEFT JOIN (
+    WITH due AS MATERIALIZED (
+        SELECT partition_key, {_ours(_ITS_CORE)} AS ours
+        FROM ff_suspension_current t WHERE timeout_at_ms <= {NOW}
+    )
+    SELECT {NOW}, counts.* FROM (VALUES (1)) AS one LEFT JOIN (
         SELECT partition_key,
-            count(*) FILTER (WHERE {_OURS}),
-            count(*) FILTER (WHERE NOT {_OURS} AND c.lifecycle_phase IS NOT NULL),
-            count(*)
-        FROM {_WITH_CORE}
-        WHERE s.timeout_at_ms <= {NOW}
-        GROUP BY partition_key
-    ) AS due ON true
+            count(*) FILTER (WHERE ours), count(*) FILTER (WHERE NOT ours), count(*)
+        FROM due GROUP BY partition_key
+    ) AS counts ON true
 """
 
 DUE = f"""
-    SELECT s.timeout_at_ms, execution_id, {NOW}
-    FROM {_WITH_CORE}
-    WHERE {_HERE} AND {_OURS}
-        AND s.timeout_at_ms BETWEEN %(after_ms)s AND %(cutoff_ms)s
-        AND (s.timeout_at_ms, execution_id) > (%(after_ms)s, %(after_id)s)
-    ORDER BY s.timeout_at_ms, execution_id
+    SELECT timeout_at_ms, execution_id, {NOW}
+    FROM ff_suspension_current t
+    WHERE {_HERE} AND {_ours(_ITS_CORE_HERE)}
+        AND timeout_at_ms BETWEEN %(after_ms)s AND %(cutoff_ms)s
+        AND (timeout_at_ms, execution_id) > (%(after_ms)s, %(after_id)s)
+    ORDER BY timeout_at_ms, execution_id
     LIMIT %(limit)s
 """
 
@@ -48,22 +57,21 @@ def _lock(table: str, key: str, condition: str) -> str:
     """
 
 
-_CURRENT_ATTEMPT = f"""
-    (execution_id, attempt_index) IN (
-        SELECT execution_id, attempt_index FROM ff_exec_core WHERE {_THESE})
-"""
+_CURRENT_ATTEMPT = f"t.attempt_index = (SELECT c.attempt_index {_ITS_CORE_HERE})"
 LOCK_SUSPENSIONS = _lock("ff_suspension_current", "execution_id", f"timeout_at_ms <= {NOW}")
 LOCK_CORES = _lock("ff_exec_core", "execution_id", "true")
 LOCK_ATTEMPTS = _lock("ff_attempt", "execution_id", _CURRENT_ATTEMPT)
 LOCK_WAITPOINTS = _lock("ff_waitpoint_pending", "waitpoint_id", "true")
 
 FACTS = f"""
-    SELECT execution_id, {NOW}, {_OURS}, c.lifecycle_phase, s.timeout_behavior,
+    SELECT execution_id, {NOW}, {_MATCHES}, c.lifecycle_phase, timeout_behavior,
         jsonb_typeof(c.raw_fields) = 'object',
-        jsonb_typeof(s.member_map) = 'object'
-            AND coalesce(jsonb_typeof(s.member_map -> '__timeout__'), 'array') = 'array'
-    FROM {_WITH_CORE}
-    WHERE {_THESE} AND s.timeout_at_ms <= {NOW}
+        jsonb_typeof(member_map) = 'object'
+            AND coalesce(jsonb_typeof(member_map -> '__timeout__'), 'array') = 'array'
+    FROM ff_suspension_current t LEFT JOIN LATERAL (
+        SELECT lifecycle_phase, raw_fields {_ITS_CORE_HERE} LIMIT 1
+    ) AS c ON true
+    WHERE {_THESE} AND timeout_at_ms <= {NOW}
 """
 
 CLEAN = [f"UPDATE ff_suspension_current SET timeout_at_ms = NULL WHERE {_THESE}"]
@@ -118,7 +126,7 @@ END = [
     WHERE {_THESE} AND execution_id = v.id
     """,
     f"""
-    UPDATE ff_attempt SET outcome = v.outcome, terminal_at_ms = %(now_ms)s
+    UPDATE ff_attempt t SET outcome = v.outcome, terminal_at_ms = %(now_ms)s
     {_OUTCOME}
     WHERE {_THESE} AND execution_id = v.id AND {_CURRENT_ATTEMPT}
     """,
