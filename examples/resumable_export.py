@@ -22,12 +22,15 @@ def text(value: bytes) -> str:
 async def export(url: str, output: Path) -> None:
     bookmark, draft = Path(f"{output}.token"), Path(f"{output}.token.new")
     if not bookmark.exists():
-        output.touch(exist_ok=False)  # Never write over a file that is not ours.
+        if output.exists():
+            sys.exit(f"{output} exists and has no bookmark; remove it, or choose another name")
         bookmark.write_text(f"0 {ffscan.ScanState.start(type='hash').to_token()}")
     size, token = bookmark.read_text().split()
     resume = ffscan.ScanState.from_token(token)
 
-    with output.open("ab") as file:
+    with output.open("a") as file:
+        if file.tell() < int(size):
+            sys.exit(f"{output} is shorter than it was; remove {bookmark} too, and start again")
         file.truncate(int(size))  # Drop whatever was written after the last bookmark.
         async with (
             ffscan.connect(url) as client,
@@ -37,7 +40,8 @@ async def export(url: str, output: Path) -> None:
                 hashes = await client.pipeline(("HGETALL", key) for key in page.keys)
                 for key, flat in zip(page.keys, hashes, strict=True):
                     fields = dict(zip(map(text, flat[::2]), map(text, flat[1::2]), strict=True))
-                    file.write(json.dumps({"key": text(key), "fields": fields}).encode() + b"\n")
+                    if fields:  # It may have been deleted since the page.
+                        print(json.dumps({"key": text(key), "fields": fields}), file=file)
                 # The keys go to disk first, and only then the state that covers them.
                 file.flush()
                 os.fsync(file.fileno())

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -62,7 +63,10 @@ def checked(check: Check, default: Any = attrs.NOTHING) -> Any:
 seconds = number(0.001, "seconds")
 per_second = number(0.001, "times per second")
 flag = holds(lambda value: isinstance(value, bool), "true or false")
-text = holds(lambda value: isinstance(value, str) and value, "text that is not empty")
+text = holds(
+    lambda value: isinstance(value, str) and re.fullmatch("[^\0\ud800-\udfff]+", value),
+    "text that is not empty",
+)
 function = holds(callable, "a function")
 async_function = holds(
     lambda value: (

@@ -73,6 +73,8 @@ def check(
         await out.write("".join(line + "\n" for line in lines).encode())
         if style == "table":
             await out.write(planned_lines(report))
+        else:
+            click.echo(planned_lines(report), nl=False, err=True)
         for line in failure_lines(report):
             say(f"error: {line}")
         if report.complete and not report.outcomes["checked"] and not report.findings:
@@ -129,4 +131,4 @@ def _closing_line(report: Report, repair: bool) -> str:
             parts.append(f"{counts[name]:,} {words}")
     state = "clean" if report.clean else "not clean" if report.complete else "INCOMPLETE"
     fixable = not repair and any(each.kind != "unknown_state" for each in report.findings)
-    return f"{state}: {', '.join(parts)}" + "; --repair fixes them" * fixable
+    return f"{state}: {', '.join(parts)}" + "; see --repair" * fixable

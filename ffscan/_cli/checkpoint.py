@@ -13,6 +13,8 @@ from ffscan.state._token import MAX_TOKEN_LENGTH
 
 
 class Checkpoint:
+    saved: ScanState
+
     def __init__(self, path: Path, out: Stdout) -> None:
         self._path, self._out = path, out
         self._pending = collections.deque[tuple[int, ScanState]]()
@@ -40,9 +42,7 @@ class Checkpoint:
 
     def save(self) -> None:
         taken, state = self._out.taken(), None
-        # A reader that has had all but the last pipeful may wait for our exit to read the rest.
-        done = bool(self._pending) and self._pending[-1][1].finished
-        while self._pending and (done or self._pending[0][0] <= taken):
+        while self._pending and self._pending[0][0] <= taken:
             _, state = self._pending.popleft()
         if state:
             self.write(state)
@@ -53,6 +53,7 @@ class Checkpoint:
             self.save()
 
     def write(self, state: ScanState) -> None:
+        self.saved = state
         target = self._path.resolve()
         draft = target.with_name(f".{target.name}.new")
         try:

@@ -13,7 +13,7 @@ from ffscan._cli.logs import say
 from ffscan._cli.progress import ProgressBar
 from ffscan._cli.signals import run_until_signal
 from ffscan._cli.status import Status
-from ffscan._cli.stdout import ReaderGoneError, Stdout
+from ffscan._cli.stdout import OutputError, Stdout
 from ffscan._errors import ScanError, describe
 from ffscan._io.client import PATIENCE, open_client
 from ffscan._io.endpoint import Endpoint, parse_endpoint
@@ -67,7 +67,7 @@ def scan(
     export = _Export(ScanState.start(match=match, type=type), style, checkpoint)
     try:
         status = run_until_signal(functools.partial(export.run, endpoint, Options(**tuning)))
-    except (ScanError, ReaderGoneError) as error:
+    except (ScanError, OutputError) as error:
         say(f"error: {describe(error)}")
         status = Status.FAILED
     finally:
@@ -112,10 +112,12 @@ class _Export:
                         self.checkpoint.note(page.state)
                     rate = self._keys / (time.monotonic() - self._started)
                     bar.show(page.state.progress, f"{plural(self._keys, 'key')}, {rate:,.0f}/s")
+            if self.checkpoint:
+                await out.wait_until_taken()
         return Status.CLEAN if self._state.complete else Status.UNCLEAN
 
     def closing_line(self) -> str:
-        state = self._state
+        state = self.checkpoint.saved if self.checkpoint else self._state
         work = f"{plural(self._keys, 'key')} in {time.monotonic() - self._started:.1f} s"
         if self._was_complete:
             return "the checkpoint's scan is already complete; delete the file to scan again"

@@ -2,10 +2,12 @@
 
 import array
 import contextlib
+import errno
 import fcntl
 import os
 import select
 import stat
+import sys
 import termios
 
 import trio
@@ -15,8 +17,9 @@ from ffscan._errors import Error
 _FD = 1
 
 
-class ReaderGoneError(Error):
-    pass
+class OutputError(Error):
+    def __init__(self, cause: OSError) -> None:
+        super().__init__(f"cannot write the output: {cause.strerror}")
 
 
 class Stdout:
@@ -24,6 +27,8 @@ class Stdout:
         self.written = 0
         self.is_terminal = os.isatty(_FD)
         self._terminator = terminator
+        if sys.stdout is None:
+            raise OutputError(OSError(errno.EBADF, "stdout is closed"))
         self._mode = os.fstat(_FD).st_mode
         self._turn = trio.StrictFIFOLock()
 
@@ -35,12 +40,25 @@ class Stdout:
     def taken(self) -> int:
         """How many of the bytes written are safe: not still in a pipe, which may be closed."""
         written, waiting = self.written, array.array("i", [0])
-        with contextlib.suppress(OSError):
+        try:
             if stat.S_ISFIFO(self._mode):
                 fcntl.ioctl(_FD, termios.FIONREAD, waiting)
             elif stat.S_ISREG(self._mode):
                 os.fsync(_FD)
+        except OSError as error:
+            raise OutputError(error) from None
         return written - waiting[0]
+
+    async def wait_until_taken(self) -> None:
+        hang_ups = select.poll()
+        hang_ups.register(_FD, select.POLLERR)
+        while True:
+            gone = hang_ups.poll(0)
+            if self.taken() >= self.written:
+                return
+            if gone:
+                raise OutputError(OSError(errno.EPIPE, os.strerror(errno.EPIPE)))
+            await trio.sleep(0.01)
 
     def end_torn_record(self) -> None:
         """If a crash left half a record in the file, keep the next one from being glued to it."""
@@ -61,9 +79,7 @@ class Stdout:
             except BlockingIOError:
                 select.select([], [_FD], [])
                 continue
-            except BrokenPipeError:
-                raise ReaderGoneError("the output was closed before the end") from None
             except OSError as error:
-                raise Error(f"cannot write the output: {error.strerror}") from None
+                raise OutputError(error) from None
             start += count
             self.written += count

@@ -106,7 +106,7 @@ class Audit:
     async def _screen_listed(self, ids: list[bytes]) -> Iterable[bytes]:
         screened = await self._screen.listed(ids)
         self._lanes |= screened.lanes
-        self._ctx.record(checked=len(ids) - screened.foreign, foreign=screened.foreign)
+        self._ctx.record(checked=screened.checked, foreign=screened.foreign)
         return screened.suspects
 
     async def _examine(

@@ -109,7 +109,8 @@ class Examiner:
             log.info(
                 "repaired %s: %s %s (%s)", problem.kind, change, printable(id), _before(problem)
             )
-        elif self.ctx.dry_run:
+        elif self.ctx.dry_run and self.ledger.repairs_left:
+            self.ledger.repairs_left -= 1
             planned = Planned(partition=self.partition, action=change, target=id)
             self.ctx.record(ScanResult(planned=[planned]), planned=1)
         elif self.ctx.partition not in self.ledger.failures:

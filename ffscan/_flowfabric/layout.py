@@ -1,5 +1,7 @@
 """FlowFabric's key names, and finding out which layout a deployment uses."""
 
+import contextlib
+import logging
 import re
 
 import attrs
@@ -9,6 +11,8 @@ from ffscan._io.client import Client
 from ffscan._runner.context import MAX_PARTITIONS
 from ffscan._tasks import open_nursery
 from ffscan._text import printable
+
+log = logging.getLogger("ffscan")
 
 DEFAULT_PARTITIONS = 256
 DEFAULT_LANE = b"default"
@@ -87,9 +91,9 @@ async def find_layout(client: Client, partitions: int | None, prefix: str | None
             "rest would go unscanned; leave it out, or split the work with shard"
         )
     count = partitions or (declared.partitions if declared else DEFAULT_PARTITIONS)
-    if declared and prefix in (None, declared.prefix):
-        return Layout(declared.prefix, count)
     candidates = [Layout(each, count) for each in ([prefix] if prefix else ["fp", "p"])]
+    if declared and prefix in (None, declared.prefix):
+        return await _confirm(client, Layout(declared.prefix, count), candidates)
     match await _in_use(client, candidates):
         case [layout]:
             return layout
@@ -121,6 +125,20 @@ async def declared_layout(client: Client) -> Layout | None:
     return Layout("p" if old else "fp", int(count))
 
 
+async def _confirm(client: Client, declared: Layout, candidates: list[Layout]) -> Layout:
+    """A deployment that has declared itself may be empty, but its data must not lie elsewhere."""
+    with contextlib.suppress(NodeError):  # The partitions will report that.
+        if await _in_use(client, [declared]):
+            return declared
+        if other := await _in_use(client, [each for each in candidates if each != declared]):
+            raise ConfigError(
+                f"{CONFIG_KEY.decode()} is that of the layout {{{declared.prefix}:N}}, but the "
+                f"data lies under {{{other[0].prefix}:N}}; choose with tag_prefix"
+            )
+        log.warning("FlowFabric is set up here, but no partition lists an execution")
+    return declared
+
+
 async def _in_use(client: Client, candidates: list[Layout]) -> list[Layout]:
     found: set[Layout] = set()
     errors: list[Exception] = []
@@ -131,6 +149,8 @@ async def _in_use(client: Client, candidates: list[Layout]) -> list[Layout]:
         errors.extend(value for value in values if isinstance(value, Exception))
         if 1 in values:
             found.add(layout)
+            if len(found) == len(candidates):
+                nursery.cancel_scope.cancel()
 
     async with open_nursery() as nursery:
         for layout in candidates:

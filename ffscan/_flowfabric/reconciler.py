@@ -16,6 +16,7 @@ from ffscan._flowfabric.layout import DEFAULT_LANE, LANES_KEY, Layout
 from ffscan._flowfabric.rules import LANE_KINDS
 from ffscan._flowfabric.tenancy import Tenancy
 from ffscan._runner.context import WHOLE, ScanContext, check_interval
+from ffscan._runner.journal import log
 from ffscan._runner.results import Finding, ScanResult
 from ffscan._scan.driver import scan
 from ffscan._tasks import for_each
@@ -106,7 +107,8 @@ class IndexReconciler(Tenancy):
         tag = re.escape(b"{%s:" % layout.prefix.encode()) + rb"(0|[1-9]\d{0,8})\}"
         core = re.compile(rb"ff:exec:%s:((?:\{[^}]*\}:)?[^:]+):core" % tag, re.DOTALL)
         index = re.compile(rb"ff:idx:%s:lane:(.+):(?:%s)" % (tag, b"|".join(LANE_KINDS)), re.DOTALL)
-        cores, highest = collections.defaultdict[int, list[bytes]](list), 0
+        other_layout = b"ff:exec:{p:" if layout.prefix == "fp" else b"ff:exec:{fp:"
+        cores, highest, strays = collections.defaultdict[int, list[bytes]](list), 0, 0
 
         async def check_cores(partition: int) -> None:
             await Audit(self._examiner(ctx, partition), lanes).check_listed(cores.pop(partition))
@@ -120,7 +122,13 @@ class IndexReconciler(Tenancy):
                             lanes.add(found[2])
                         elif ctx._shared.is_mine(partition):
                             cores[partition].append(found[2])
+                    elif key.endswith(b":core") and key.startswith(other_layout):
+                        strays += 1
                 await for_each(list(cores), check_cores, at_once=_AT_ONCE)
+        if strays:
+            log.warning(
+                "%d executions of the other layout were not audited; see tag_prefix", strays
+            )
         return highest if highest >= layout.partitions else None
 
     def _examiner(self, ctx: ScanContext, partition: int) -> Examiner:

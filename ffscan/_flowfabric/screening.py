@@ -21,6 +21,7 @@ _NO_CORE, _NO_SUSPENSION = Core(), Suspension()
 class Screened:
     suspects: set[bytes]
     lanes: set[bytes]
+    checked: int
     foreign: int
 
 
@@ -54,7 +55,8 @@ class Screen:
             ):
                 if not place.accepts(score and float(score)):
                     suspects.add(id)
-        return Screened(suspects, lanes, foreign=len(ids) - len(cores))
+        checked = sum(core != _NO_CORE for core in cores.values())
+        return Screened(suspects, lanes, checked, foreign=len(ids) - len(cores))
 
     async def filed(self, index: bytes, ids: Sequence[bytes]) -> set[bytes]:
         """Do these members of `index` belong there, and in `all_executions`?"""

@@ -20,6 +20,8 @@ from ffscan._io.endpoint import Endpoint, split_address
 
 Command = Sequence[bytes | str | int | float]
 
+SOCKET_MARK = "~"
+"""Begins the name of a socket, and so tells it from a `run_id`."""
 _CONNECT_TIMEOUT = 3.0
 _IDLE = 0.05
 """Seconds of silence after which the server may have hung up unnoticed."""
@@ -92,7 +94,7 @@ class _Link(redis.Connection):
         super().__init__(
             db=endpoint.db, protocol=2, driver_info=None, socket_timeout=endpoint.timeout
         )  # type: ignore[no-untyped-call]
-        self.name = uuid.uuid4().hex
+        self.name = SOCKET_MARK + uuid.uuid4().hex
         self.thread = trio.CapacityLimiter(1)
         self._endpoint, self._address = endpoint, address
         self._replies = hiredis.Reader(

@@ -29,10 +29,17 @@ class View:
     topology: Topology
     absent: Mapping[str, Absentee] = attrs.field(factory=dict)
 
+    @property
+    def covered(self) -> SlotSet:
+        """The slots that can be read without any absent node."""
+        return (
+            self.topology.claimed - self.topology.astray if self.absent else self.topology.claimed
+        )
+
     def awaited(self, *, hopeless_too: bool) -> SlotSet:
-        """The slots of absent primaries. Hopeless is one that has failed and has no replica."""
+        """What absent primaries may hold. Hopeless is one that has failed and has no replica."""
         return SlotSet.union(
-            each.peer.slots
+            each.peer.slots | self.topology.astray
             for id, each in self.absent.items()
             if hopeless_too or "fail" not in each.peer.flags or self.topology.replicas(id)
         )
@@ -126,7 +133,8 @@ class Discovery:
         self._known = listed
         self._nodes.close(keep={node.address for node in heard.values()})
         in_order = sorted(heard.values(), key=lambda node: (node.owned.lowest, node.id))
-        return View(Topology(in_order, db=self._endpoint.db), absent)
+        hearsay = [(peer.epoch, peer.slots) for peer in ranked if peer.slots and peer.id in absent]
+        return View(Topology(in_order, db=self._endpoint.db, hearsay=hearsay), absent)
 
     async def _hear(self, peer: Peer, addresses: tuple[str, ...]) -> tuple[Node, bytes]:
         errors = []

@@ -110,7 +110,7 @@ def _split(url: str) -> tuple[str, str, str, str]:
         )
     scheme, found, rest = url.strip().partition("://") if isinstance(url, str) else ("", "", "")
     if not found or scheme.lower() not in _SCHEMES:
-        known = ", ".join(f"{name}://" for name in _SCHEMES)
+        known = ", ".join(f"{name}://" for name in (*_SCHEMES, "postgresql"))
         raise ConfigError(f"the URL's scheme is missing or unknown; start it with one of {known}")
     userinfo, rest = split_userinfo(rest)
     location, _, query = rest.partition("?")

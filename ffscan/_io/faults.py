@@ -48,7 +48,9 @@ class Redirect(NodeError):
 def from_reply(node: str, text: str) -> ServerError:
     """The error for an error reply from the node at address `node`."""
     # Servers echo the arguments of an unknown command, and those may be secrets.
-    text = printable(text.partition(", with args beginning with")[0][:300]).rstrip(". ")
+    text = printable(
+        re.split(", with args beginning with| script: (?=on |[0-9a-f]{40})", text)[0][:300]
+    ).rstrip(". ")
     text = text.removeprefix("EXECABORT Transaction discarded because of: ")
     code = text.partition(" ")[0]
     if code == "NOAUTH":

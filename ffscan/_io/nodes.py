@@ -98,16 +98,8 @@ class Nodes:
         replies = await self.ask(address, _NODES, *commands, _NODES, _HEALTH, *info)
         listing, *values = _checked(replies.values)
         result = _split(address, replies.socket, values, len(commands))
-        before = parse_node(address, replies.socket, listing, values[len(commands) + 1], b"")
-        after = result.witness
-        both = attrs.evolve(
-            after,
-            ok=before.ok and after.ok,
-            owned=before.owned & after.owned,
-            migrating=before.migrating | after.migrating,
-            importing=before.importing | after.importing,
-        )
-        return attrs.evolve(result, witness=both)
+        before = _split(address, replies.socket, [listing, *values[len(commands) + 1 :]], 0)
+        return attrs.evolve(result, witness=before.witness.until(result.witness))
 
 
 def _split(address: str, socket: str, values: list[Any], count: int) -> Witnessed:

@@ -26,7 +26,7 @@ class Peer:
     """Its announced host name and IP, as far as it has them."""
     port: int
     flags: frozenset[str]
-    follows: str | None
+    epoch: int
     slots: SlotSet
 
 
@@ -55,8 +55,8 @@ def info_field(info: bytes, name: bytes) -> str:
 
 def parse_peers(listing: bytes) -> set[Peer]:
     return {
-        _peer(id, address, flags, follows, slots)
-        for id, address, flags, follows, _, _, slots in _LINE.findall(listing)
+        _peer(id, address, flags, epoch, slots)
+        for id, address, flags, _, _, epoch, slots in _LINE.findall(listing)
     }
 
 
@@ -140,7 +140,7 @@ def _only_lacks_coverage(peers: Iterable[Peer]) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _peer(id: bytes, address: bytes, flags: bytes, follows: bytes, slots: bytes) -> Peer:
+def _peer(id: bytes, address: bytes, flags: bytes, epoch: bytes, slots: bytes) -> Peer:
     parts = re.match(
         r"([\w:.%-]*):(\d+)(?:@\d+)?(?:,([\w.-]*)(?![^,]))?", address.decode("latin-1")
     )
@@ -151,7 +151,7 @@ def _peer(id: bytes, address: bytes, flags: bytes, follows: bytes, slots: bytes)
         hosts=tuple(filter(None, (parts[3], parts[1]))),
         port=int(parts[2]),
         flags=frozenset(flags.decode("latin-1").split(",")),
-        follows=None if follows == b"-" else follows.decode("latin-1"),
+        epoch=int(epoch),
         slots=_owned(slots),
     )
 

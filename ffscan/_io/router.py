@@ -13,7 +13,7 @@ from ffscan._errors import AccessError, Error, NodeError, ServerError
 from ffscan._io.connection import Command, Connection, pack
 from ffscan._io.discovery import Discovery, View
 from ffscan._io.endpoint import Endpoint, split_address
-from ffscan._io.faults import RETRYABLE, Redirect
+from ffscan._io.faults import RETRYABLE, UNREACHABLE, Redirect
 from ffscan._io.nodes import transaction_outcome
 from ffscan._io.pipeline import Parcel, Pipeline
 from ffscan._io.replies import expect
@@ -59,6 +59,7 @@ class Router:
         self._pipelines: dict[str, Pipeline] = {}
         self._routes: dict[int, str] = {}
         self._routed_by: View | None = None
+        self._outages: dict[str, tuple[float, float]] = {}
         self._doubt = trio.Event()
         nursery.start_soon(self._keep_routes_fresh)
 
@@ -120,6 +121,8 @@ class Router:
             retry = [i for i, fault in faults.items() if _is_passing(fault)]
             if not retry or (misses > 1 and trio.current_time() >= deadline):
                 break
+            if misses and all(self._is_long_gone(faults[i]) for i in retry):
+                break
             moved = next((fault for fault in faults.values() if fault.code == "MOVED"), None)
             if isinstance(moved, Redirect):
                 self._routes[key_slot(key)] = self.target(moved)
@@ -129,6 +132,15 @@ class Router:
             )
         answer.values = [_naming_key(value, key) for value in answer.values]
         return answer
+
+    def _is_long_gone(self, fault: NodeError) -> bool:
+        """Whether earlier commands have already waited for this node as long as one may."""
+        now = trio.current_time()
+        since, last = self._outages.get(fault.node, (now, now))
+        if fault.code != UNREACHABLE:
+            return False
+        self._outages[fault.node] = (since := since if now - last < 1 else now), now
+        return now - since > self._patience
 
     async def _hop(
         self, address: str, units: list[bytes], width: int, clock: bool, asking: bool = False

@@ -122,6 +122,7 @@ class Shared:
     placement: Placement
     dry_run: bool
     shard: tuple[int, int]
+    tick: int = 0
     tally: Tally = attrs.field(factory=Tally)
     memo: Memo = attrs.field(factory=Memo)
     awaited: Countdown = attrs.field(factory=Countdown)

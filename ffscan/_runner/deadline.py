@@ -18,6 +18,8 @@ from ffscan._runner.sweep import (
     advance,
     begin,
     is_resting,
+    ours_among,
+    stops_at,
 )
 
 _FRESH = Sweep()
@@ -65,24 +67,24 @@ async def drain(ctx: ScanContext, index: Index, *, batch: int, rate: float | Non
                 return
             sweep = begin(sweep, ctx.cycle, due.now_ms)
         epoch = trio.current_time() - due.now_ms / 1000
-        if due.count:
-            ctx._backlog = _backlog(sweep, epoch, index.unit_ms, due.count, due.entries[0].score)
+        if ahead := ours_among(sweep, due, due.count):
+            ctx._backlog = _backlog(sweep, epoch, index.unit_ms, ahead, due.entries[0].score)
         with ctx._overtime():
             verdicts = await _judge(ctx, index, sweep, due.entries, pace)
-            sweep = advance(sweep, due, verdicts, ctx.cycle, ctx.partition)
+            # Rest counts from now: a handler that hung may have taken many ticks to fail.
+            sweep = advance(sweep, due, verdicts, ctx._shared.tick, ctx.partition)
             ctx.record(_result(ctx, due.entries, verdicts), position=sweep)
-        ahead = 0 if due.last else max(0, (due.count or 0) - len(verdicts))
-        ours = [
-            e.score
-            for e, v in zip(due.entries, verdicts, strict=True)
-            if v.fate is not Fate.FOREIGN
-        ]
-        head = ours[-1] if ours and not due.last else None
-        ctx._backlog = _backlog(sweep, epoch, index.unit_ms, ahead, head)
-        if fault := next((each.fault for each in verdicts if each.fault), None):
-            raise fault
+        ahead = 0 if due.last else ours_among(sweep, due, max(0, due.count - len(verdicts)))
+        ctx._backlog = _backlog(
+            sweep, epoch, index.unit_ms, ahead, due.entries[-1].score if ahead else None
+        )
+        for fault in (each.fault for each in verdicts):
+            if fault and stops_at(fault, due):
+                raise fault
         # A sweep that a fault carried over from an earlier cycle is followed by a whole one.
         if due.last and sweep.cycle == ctx.cycle:
+            if sweep.fault:
+                raise sweep.fault
             return
 
 

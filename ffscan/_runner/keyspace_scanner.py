@@ -7,7 +7,6 @@ import attrs
 
 from ffscan import _checks
 from ffscan._checks import checked
-from ffscan._errors import NodeError
 from ffscan._runner.context import ScanContext, check_interval
 from ffscan._runner.handlers import call_handler
 from ffscan._runner.results import Planned, ScanResult
@@ -22,7 +21,7 @@ class KeyspaceScanner:
 
     Delivery is at least once. If the handler raises, or takes longer than `handler_timeout`,
     the scan goes on with the other pages and the cycle is then reported as failed; the next
-    cycle delivers those keys again. After trouble with a node it resumes where it was. A dry
+    cycle delivers those keys again. A scan that stopped resumes where it was. A dry
     run lists the keys and calls no handler.
     """
 
@@ -51,8 +50,6 @@ class KeyspaceScanner:
                 async for page in pages:
                     try:
                         await self._handle(ctx, page)
-                    except NodeError:
-                        raise
                     except Exception as error:
                         failure = failure or error
                         ctx.record(error=len(page.keys))

@@ -109,7 +109,7 @@ class _Loop:
         if WHOLE not in self._busy.left:
             shared.awaited = Countdown(self._contexts.keys() - {WHOLE})
         self._cycle, self._cycle_memo = self._cycle + 1, Memo()
-        self._busy = Countdown(self._contexts)
+        self._busy, shared.tick = Countdown(self._contexts), self._cycle
         self._tick.set()
         self._tick = trio.Event()
 

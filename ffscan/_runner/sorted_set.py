@@ -40,7 +40,9 @@ class SortedSet:
             cutoff_ms if sweep.cutoff_ms is None else now_ms,
             last=len(due) <= limit and (len(rows) < size or len(due) < len(fresh)),
             rank=rank,
-            count=max(len(due), total - rank) if due and self._all_ours else None,
+            count=max(len(due), total - rank) if due else 0,
+            mixed=not self._all_ours,
+            node=self.router.address(self.key),
         )
 
     async def still_filed(self, entries: Sequence[Entry]) -> list[bool]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ffscan._errors import NodeError, describe
+from ffscan._errors import AccessError, NodeError, describe
 from ffscan._runner.results import Stuck
 
 STRIKES = 3
@@ -47,7 +47,7 @@ class Verdict:
     detail: str = ""
     """Why it is stuck, or what a dry run would do."""
     fault: Exception | None = None
-    """Trouble with the node. It fails the pass, once the rest of the batch is recorded."""
+    """Trouble with the node. It fails the pass, though other entries still get their turn."""
 
 
 RESTING = Verdict("resting", Fate.RESTING)
@@ -76,8 +76,12 @@ class Due:
     last: bool
     rank: int = 0
     """How many entries lie before these, for an index that is read by rank."""
-    count: int | None = None
-    """How many of ours are due from here on, if that is known."""
+    count: int = 0
+    """How many are due from here on."""
+    mixed: bool = False
+    """Whether `count` may include other tenants' entries."""
+    node: str = ""
+    """The address that served them."""
 
 
 @attrs.frozen
@@ -100,10 +104,12 @@ class Sweep:
     rank: int = 0
     """How many entries it believes to lie behind it."""
     seen: int = 0
+    foreign: int = 0
     untracked: int = 0
     waiting: int = 0
     oldest_left: float | None = None
     """The score of the first entry of ours that this sweep left in place."""
+    fault: Exception | None = None
 
 
 def begin(previous: Sweep, cycle: int, now_ms: int) -> Sweep:
@@ -153,10 +159,25 @@ def advance(
         after=None if due.last else due.entries[-1],
         rank=0 if due.last else rank,
         seen=sweep.seen + len(verdicts),
+        foreign=sweep.foreign + sum(each.fate is Fate.FOREIGN for each in verdicts),
+        fault=next((each.fault for each in verdicts if each.fault), sweep.fault),
         untracked=untracked,
         waiting=waiting,
         oldest_left=oldest,
     )
+
+
+def ours_among(sweep: Sweep, due: Due, count: int) -> int:
+    """How many of `count` entries that lie ahead are ours, going by those that lie behind."""
+    if not due.mixed:
+        return count
+    return count * (sweep.seen - sweep.foreign) // sweep.seen if sweep.seen else 0
+
+
+def stops_at(fault: Exception, due: Due) -> bool:
+    """Whether a fault would meet every entry of this index alike, so that paging on is futile."""
+    elsewhere = isinstance(fault, NodeError) and due.node and fault.node not in ("", due.node)
+    return not (elsewhere or isinstance(fault, AccessError))
 
 
 def seek(rank: int, rows: Sequence[Entry], asked: int, after: Entry | None) -> int:

@@ -3,13 +3,25 @@
 from collections.abc import Iterable
 
 import attrs
+import trio
 
 from ffscan._errors import AccessError, ConfigError, NodeError, ServerError
 from ffscan._io.client import Client
 from ffscan._io.connection import Command
 from ffscan._io.faults import Redirect
+from ffscan._io.nodes import Witnessed
 from ffscan._io.replies import expect, parse_page
-from ffscan.state import KeyFilter, Listing, PageScanned, ReadSlots, ScanPage, SlotSet, SlotsRead
+from ffscan._tasks import back_off
+from ffscan.state import (
+    KeyFilter,
+    Listing,
+    Node,
+    PageScanned,
+    ReadSlots,
+    ScanPage,
+    SlotSet,
+    SlotsRead,
+)
 from ffscan.state._slot_reads import MAX_LISTED_KEYS, choose_batch
 
 
@@ -17,29 +29,27 @@ from ffscan.state._slot_reads import MAX_LISTED_KEYS, choose_batch
 class Observer:
     client: Client
     filter: KeyFilter
+    rate: float | None
+    _next_call: dict[str, float] = attrs.field(factory=dict)
 
     async def scan_page(self, request: ScanPage, count: int) -> PageScanned:
-        nodes, replica = self.client._nodes, request.replica
         command: Command = ("SCAN", request.of.cursor.encode("latin-1"), "COUNT", count)
         if self.filter.match is not None:
             command = (*command, "MATCH", self.filter.match)
         if self.filter.type is not None:
             command = (*command, "TYPE", str(self.filter.type))
-        try:
-            address = (replica or request.node).address
-            said = await nodes.witnessed(address, [command], replication=bool(replica))
-        except ServerError as error:
-            if "unknown type name" in str(error):
-                raise ConfigError(
-                    f"the server knows no type {self.filter.type!r}; "
-                    "check its spelling, and that its module is loaded"
-                ) from None
-            raise
-        cursor, keys = parse_page(said.values[0])
-        if replica is None:
-            return PageScanned(request, said.witness, cursor, keys)
-        primary = await nodes.witnessed(request.node.address)
-        return PageScanned(request, primary.witness, cursor, keys, said.witness)
+        if request.replica is None:
+            said = await self._scan_on(request.node, [command])
+            return PageScanned(request, said.witness, *parse_page(said.values[0]))
+        nodes, primary = self.client._nodes, request.node.address
+        before = (await nodes.witnessed(primary, replication=True)).witness
+        for misses in range(4):  # Under steady writes, a healthy replica is a moment behind.
+            await trio.sleep(back_off(misses))
+            said = await self._scan_on(request.replica, [command], replication=True)
+            if said.witness.offset >= before.offset:
+                break
+        after = (await nodes.witnessed(primary)).witness
+        return PageScanned(request, before.until(after), *parse_page(said.values[0]), said.witness)
 
     async def read_slots(self, request: ReadSlots) -> SlotsRead:
         nodes = self.client._nodes
@@ -55,7 +65,7 @@ class Observer:
         commands.append(("SCAN", 0, "COUNT", 1))
         listings, types = [], dict[bytes, str]()
         for node in (request.node, *request.others, request.node) if batch else ():
-            said = await nodes.witnessed(node.address, commands)
+            said = await self._scan_on(node, commands)
             listed = {
                 slot: expect(keys, list) for slot, keys in zip(batch, said.values, strict=False)
             }
@@ -64,6 +74,25 @@ class Observer:
             keys = (key for slot in batch - oversized for key in listed[slot])
             await self._learn_types(node.address, filter(self.filter.accepts_name, keys), types)
         return SlotsRead(request, listings, types, oversized)
+
+    async def _scan_on(
+        self, node: Node, commands: list[Command], *, replication: bool = False
+    ) -> Witnessed:
+        if self.rate:
+            due = max(trio.current_time(), self._next_call.get(node.id, 0))
+            self._next_call[node.id] = due + 1 / self.rate
+            await trio.sleep_until(due)
+        try:
+            return await self.client._nodes.witnessed(
+                node.address, commands, replication=replication
+            )
+        except ServerError as error:
+            if "unknown type name" in str(error):
+                raise ConfigError(
+                    f"the server knows no type {self.filter.type!r}; "
+                    "check its spelling, and that its module is loaded"
+                ) from None
+            raise
 
     async def _learn_types(
         self, address: str, keys: Iterable[bytes], types: dict[bytes, str]

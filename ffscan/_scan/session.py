@@ -19,6 +19,7 @@ from ffscan._errors import (
     UncoveredSlotsError,
 )
 from ffscan._io.client import PATIENCE, Client
+from ffscan._io.connection import SOCKET_MARK
 from ffscan._io.discovery import View
 from ffscan._scan.observe import Observer
 from ffscan._tasks import back_off
@@ -44,6 +45,7 @@ log = logging.getLogger("ffscan")
 DEFAULT_COUNT = 4000
 _NODES_PER_COUNT = 100
 """The witness grows with the cluster, so the default page does too, from this many nodes on."""
+_MAX_SOCKETS = 5
 _GRACE = 1.5
 """Seconds to wait for a slot that has no owner to come back, in case it is changing hands."""
 
@@ -93,10 +95,10 @@ class Session:
     def __init__(self, client: Client, state: ScanState, options: Options) -> None:
         self.state = use_replicas(state, options.read_from == "replica")
         self._client, self._options = client, options
-        self._observer = Observer(client, state.filter)
+        self._observer = Observer(client, state.filter, options.rate)
         self._view: View | None = None
         self._misses = collections.Counter[tuple[type, str]]()
-        self._next_call: dict[str, float] = {}
+        self._sockets = collections.defaultdict[str, set[str]](set)
         self._trouble: Error | None = None
         self._warned: set[str] = set()
         self._found_keys = bool(state.origin)
@@ -125,10 +127,8 @@ class Session:
                     view = await self._client._discovery.survey()
                     return Outcome(request, Surveyed(request, view.topology), view)
                 case ScanPage():
-                    await self._keep_pace(request.node.id)
                     return Outcome(request, await self._observer.scan_page(request, self._count()))
                 case ReadSlots():
-                    await self._keep_pace(request.node.id)
                     return Outcome(request, await self._observer.read_slots(request))
         except Error as error:
             return Outcome(request, Failed(request), error=error)
@@ -140,7 +140,8 @@ class Session:
             saved, self.state = self.state, reopen(self.state, outcome.view.topology)
             self._view = outcome.view
             if saved.origin and not self.state.origin:
-                log.warning("the server is not known to be the same process: starting over")
+                log.warning("starting over: the server has restarted, or denies INFO (grant +info)")
+            self._count_sockets(outcome.view)
         before = self.state
         self.state, keys = absorb(before, outcome.observation)
         if keys or self.finished or _has_advanced(before, self.state, outcome.request):
@@ -155,6 +156,18 @@ class Session:
         if self.finished and name and not self._found_keys and not isinstance(name, KeyType):
             log.warning("no key has the module type %r; if you meant a built-in type, fix it", name)
         return Page(keys, self.state)
+
+    def _count_sockets(self, view: View) -> None:
+        """Without INFO each new socket begins a pass anew, which would look like progress."""
+        for node in view.topology.primaries:
+            if node.process.startswith(SOCKET_MARK) and node.owned & self.state.remaining:
+                self._sockets[node.id].add(node.process)
+                if len(self._sockets[node.id]) > _MAX_SOCKETS:
+                    raise StallError(
+                        f"the connection to {node.address} keeps being lost, and without INFO a "
+                        "cursor cannot outlive it; grant +info, or raise the server's timeout",
+                        self.state,
+                    )
 
     def _note_trouble(self, outcome: Outcome) -> None:
         error, request = outcome.error, outcome.request
@@ -174,7 +187,7 @@ class Session:
     def _judge_wait(self, outcome: Outcome) -> Page | None:
         state, view, allow = self.state, self._view, self._options.allow_non_covered_slots
         waited = trio.current_time() - self._stuck_since
-        if outcome.view and view and not state.remaining & view.topology.claimed:
+        if outcome.view and view and not state.remaining & view.covered:
             awaited = state.remaining & view.awaited(hopeless_too=not allow)
             if waited >= min(self._options.patience, float("inf") if awaited else _GRACE):
                 return self._give_up(view)
@@ -220,12 +233,6 @@ class Session:
     def _count(self) -> int:
         size = len(self._view.topology.nodes) if self._view else 1
         return self._options.count or DEFAULT_COUNT * max(1, size // _NODES_PER_COUNT)
-
-    async def _keep_pace(self, node: str) -> None:
-        if rate := self._options.rate:
-            due = max(trio.current_time(), self._next_call.get(node, 0))
-            self._next_call[node] = due + 1 / rate
-            await trio.sleep_until(due)
 
 
 def _has_advanced(before: ScanState, after: ScanState, request: Request) -> bool:

@@ -78,6 +78,8 @@ class Config:
             raise ConfigError("scanners is empty; list at least one, or leave it out")
         for position, scanner in enumerate(scanners):
             _check_scanner(f"scanners[{position}]", scanner, dry_run=self.dry_run)
+            if isinstance(scanner, DeadlineScanner) and not (scanner.partitions or self.partitions):
+                raise ConfigError(f"scanners[{position}].key is a template; set partitions too")
         names = [scanner.name for scanner in scanners]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ConfigError(f"scanners has two named {twice[0]!r}; give one another name")

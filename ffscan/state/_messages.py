@@ -25,7 +25,7 @@ class Survey:
 class ScanPage:
     """Send SCAN with `of.cursor` to `node`, and ask it about itself in the same transaction.
 
-    With a `replica`, do that there instead, and then ask `node` about itself.
+    With a `replica`, do that there instead, and ask `node` about itself before and after.
     """
 
     of: Pass
@@ -55,7 +55,7 @@ class Surveyed:
 class PageScanned:
     request: ScanPage
     witness: Node
-    """What the primary said of itself with this page."""
+    """What the primary said of itself with this page, or on both sides of it (`Node.until`)."""
     cursor: str
     keys: list[bytes]
     replica: Node | None = None

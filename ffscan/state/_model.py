@@ -12,8 +12,6 @@ class Replica:
 
     id: str
     process: str
-    offset: int
-    """Where its primary stood when the pass began. A replica behind that is not believed."""
 
 
 @attrs.frozen(kw_only=True)

@@ -39,9 +39,7 @@ def begin(state: ScanState, topology: Topology, node: Node, slots: SlotSet) -> P
         cursor=str(slots.lowest) if slot_cursors else "0",
         shard=frozenset(each.id for each in (node, *replicas)),
         slot_cursors=slot_cursors,
-        replica=None
-        if reader is node
-        else Replica(id=reader.id, process=reader.process, offset=node.offset),
+        replica=None if reader is node else Replica(id=reader.id, process=reader.process),
     )
 
 
@@ -50,15 +48,19 @@ def void(current: Pass) -> Pass:
     return attrs.evolve(current, slots=NO_SLOTS)
 
 
-def replica_is_sound(current: Pass, node: Node | None) -> bool:
-    """Whether the pass's replica, if it has one, is the same process, linked and caught up."""
+def replica_is_sound(current: Pass, page: PageScanned) -> bool:
+    """Whether the pass's replica, if it has one, is the same process, linked and caught up.
+
+    One that lags may have lost a slot's keys to a migration, and not yet have them back.
+    """
+    node = page.replica
     if current.replica is None:
         return True
     return (
         node is not None
         and (node.id, node.process) == (current.replica.id, current.replica.process)
         and node.follows == current.node
-        and node.offset >= current.replica.offset
+        and node.offset >= page.witness.offset
         and current.slots <= node.mirrored
     )
 

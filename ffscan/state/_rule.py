@@ -112,7 +112,7 @@ def _after_page(state: ScanState, page: PageScanned) -> tuple[ScanState, list[by
         return _replace(state, _passes.void(current)), []
     if not witness.ok:
         return attrs.evolve(state, survey_due=True), []  # The same cursor can be sent again.
-    if not _passes.replica_is_sound(current, page.replica):
+    if not _passes.replica_is_sound(current, page):
         return _leave_replica(state, current), []
     if page.cursor == sent.cursor != "0":
         raise StallError(

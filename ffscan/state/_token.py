@@ -95,8 +95,7 @@ def _pass_fields(each: Pass) -> list[Any]:
 def _pass(*fields: Any) -> Pass:
     node, process, epoch, slots, cursor, read, shard, slot_cursors, replica = fields
     if replica:
-        replica_id, replica_process, offset = replica
-        replica = Replica(id=replica_id, process=replica_process, offset=offset)
+        replica = Replica(id=replica[0], process=replica[1])
     return Pass(
         node=node,
         process=process,

@@ -10,7 +10,7 @@ from ffscan.state._slots import NO_SLOTS, SlotSet
 
 @attrs.frozen(kw_only=True)
 class Node:
-    """One node's word about itself at one moment. What others say of it is never trusted.
+    """One node's word about itself at one moment. What others say of it earns no credit.
 
     A standalone server is a primary that owns every slot.
     """
@@ -48,6 +48,17 @@ class Node:
         """The slots whose keys are all here, as far as this node knows."""
         return self.owned - self.marked if self.serving else NO_SLOTS
 
+    def until(self, later: "Node") -> "Node":
+        """What held all the way from this word to a later one. The offset is the earlier."""
+        return attrs.evolve(
+            later,
+            ok=self.serving and later.ok and self.process == later.process,
+            owned=self.owned & later.owned,
+            migrating=self.migrating | later.migrating,
+            importing=self.importing | later.importing,
+            offset=self.offset,
+        )
+
 
 @attrs.frozen(slots=False)
 class Topology:
@@ -56,6 +67,8 @@ class Topology:
     nodes: Sequence[Node]
     cluster: bool = attrs.field(default=True, kw_only=True)
     db: int = attrs.field(default=0, kw_only=True)
+    hearsay: Sequence[tuple[int, SlotSet]] = attrs.field(default=(), kw_only=True)
+    """The epoch and slots with which others list each primary that did not answer."""
 
     @functools.cached_property
     def by_id(self) -> dict[str, Node]:
@@ -79,17 +92,24 @@ class Topology:
     def disputed(self) -> SlotSet:
         """The slots that cannot be read until the cluster settles.
 
-        Either two primaries claim the slot, or a replica has a mark on it and its own primary,
-        which would list the keys behind that mark, is silent.
+        Two primaries claim the slot; or one does, and a silent one is said to own it at a later
+        epoch; or a replica has a mark on it, and the primary behind that mark is silent.
         """
         seen = disputed = NO_SLOTS
         for node in self.nodes:
             if node.serving:
                 disputed |= seen & node.owned
+                disputed |= node.owned & SlotSet.union(s for e, s in self.hearsay if e > node.epoch)
                 seen |= node.owned
             elif node.follows is not None and node.follows not in self.by_id:
                 disputed |= node.marked
         return disputed
+
+    @functools.cached_property
+    def astray(self) -> SlotSet:
+        """The slots whose keys are leaving for a primary that does not say so, or is silent."""
+        importing = SlotSet.union(node.importing for node in self.primaries)
+        return SlotSet.union(node.migrating & node.owned for node in self.primaries) - importing
 
     def replicas(self, primary: str) -> list[Node]:
         return [node for node in self.nodes if node.follows == primary]

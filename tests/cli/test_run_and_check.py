@@ -88,3 +88,8 @@ def test_stuck_items_have_their_own_status(server):
 def test_bad_usage_is_status_2(arguments):
     result = cli(*arguments)
     assert (result.returncode, result.stdout, "Traceback" in result.stderr) == (2, "", False)
+
+
+def test_a_filter_that_nothing_passes_is_not_clean(server, drifted):
+    server.call("SADD", drifted.index("all_executions"), Execution(0).id)
+    assert cli("check", server.url, "--namespace", "typo").returncode == 1

@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+import select
 import signal
 import time
 
@@ -143,3 +144,18 @@ def test_memory_stays_flat_behind_a_slow_reader(new_server):
             peak = max(peak, usage(process.pid)[0])
         assert lines + process.stdout.read().count(b"\n") == 2_000_000
     assert peak - at_first < 10
+
+
+def test_a_reader_that_takes_nothing_of_a_short_scan_loses_nothing(server, tmp_path):
+    keys, command = fill(server, 100), ("scan", server.url, "--checkpoint", tmp_path / "checkpoint")
+    with started(*command) as process:
+        select.select([process.stdout], [], [])
+        process.stdout.close()
+        assert (process.wait(), b"incomplete" in process.stderr.read()) == (1, True)
+    assert set(cli(*command, text=False).stdout.split()) == keys
+
+
+def test_a_full_disk_is_a_failure_that_names_the_missing_slots(server):
+    fill(server, 100)
+    with open("/dev/full", "w") as full, started("scan", server.url, stdout=full) as process:
+        assert (process.wait(), b"slots 0-16383 are missing" in process.stderr.read()) == (1, True)

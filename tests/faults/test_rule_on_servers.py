@@ -1,14 +1,16 @@
 """The parts of the rule that the matrix does not reach."""
 
+import contextlib
 import threading
+import types
 
 import pytest
 import trio
 
 import ffscan
 from ffscan.state import key_slot
-from tests.support.scanning import keys_in, pages_of
-from tests.support.servers import everywhere, fill
+from tests.support.scanning import keys_in, pages_of, steps_of
+from tests.support.servers import KIND, everywhere, fill, wait_until
 
 SLOT = key_slot("a")
 
@@ -118,3 +120,49 @@ async def test_replicas_serve_the_pages_only_when_asked_to(new_cluster):
             server.call("CONFIG", "RESETSTAT")
         assert set(keys_in(await pages_of(cluster, count=50, read_from=read_from))) == keys
         assert [server for server in cluster.servers if server.calls("scan")] == readers
+
+
+async def test_a_lagging_replica_is_not_believed(new_cluster):
+    """It has seen a slot's keys leave, and not yet seen them come back."""
+    cluster = new_cluster(replicas=True)
+    keys, replica = fill(cluster, 1000, b"{a}%d"), cluster.replicas[cluster.owners[SLOT]]
+    cluster.settle()
+
+    def between(number, page):
+        if number == 2:
+            half_migrate(cluster, 500)
+            cluster.settle()
+            cluster.undo_migration(
+                SLOT, cluster.primaries[0], lambda: replica.call("CLIENT", "PAUSE", 20_000, "WRITE")
+            )
+
+    assert set(keys_in(await steps_of(cluster, between, count=50, read_from="replica"))) == keys
+
+
+@pytest.mark.parametrize("successor", ["answers", "is frozen"])
+async def test_a_deposed_primary_that_is_cut_off_from_gossip_is_not_believed(
+    new_cluster, successor
+):
+    # Redis 7.0 cannot be told to drop all gossip, so this runs on another server there.
+    cluster = new_cluster(replicas=True, kind="valkey" if KIND == "redis7" else KIND)
+    deposed, seed = cluster.owners[SLOT], cluster.primaries[0]
+    deposed.call("DEBUG", "DROP-CLUSTER-PACKET-FILTER", -2)
+    heir = cluster.fail_over(deposed, "TAKEOVER")
+    keys = fill(cluster, 100, b"{a}%d")
+    wait_until(
+        lambda: heir.port in [owner[1] for _, _, owner, *_ in seed.call("CLUSTER", "SLOTS")],
+        "gossip",
+    )
+    hushed = heir.frozen() if successor == "is frozen" else contextlib.nullcontext()
+    with hushed, pytest.raises(ffscan.StallError, match="not settled who owns") as caught:
+        await pages_of(types.SimpleNamespace(url=seed.url + "?socket_timeout=1"), patience=1)
+    deposed.kill()
+    assert set(keys_in(await pages_of(seed, resume=caught.value.state))) == keys
+
+
+async def test_a_slot_that_was_on_its_way_to_a_dead_node_is_a_gap_too(new_cluster):
+    fill(cluster := new_cluster(node_timeout=1000), 100, b"{a}%d")
+    half_migrate(cluster, 50)
+    cluster.primaries[0].kill()
+    pages = await pages_of(cluster.primaries[1], allow_non_covered_slots=True)
+    assert str(pages[-1].state.gaps) == f"0-5461, {SLOT}"

@@ -221,3 +221,24 @@ def test_several_processes_give_one_effect_and_one_message_each(server):
         assert [process.returncode for process in processes] == [0, 0, 0], outputs
     heard = collections.Counter(json.loads(each)["execution_id"] for each in messages)
     assert heard == {it.id: 1 for it in executions if it.behavior in ("fail", "cancel", "expire")}
+
+
+def test_under_a_filter_the_backlog_is_estimated_from_what_was_seen(server):
+    plant(server, overdue(1000))
+    scanner = ffscan.SuspensionTimeoutScanner(interval=0.1, namespace="acme", rate=100)
+    with running(server, scanner) as reports:
+        wait_until(lambda: total(reports, "failed"), "some items")
+    assert reports[-1].backlog == 1000 - total(reports, "failed")
+
+
+def test_data_that_lies_outside_the_declared_layout_is_not_overlooked(server):
+    plant(server, overdue(1, prefix="p"))
+    with pytest.raises(ffscan.ConfigError, match="choose with tag_prefix"):
+        run(server)
+    assert run(server, SWEEPER, tag_prefix="p").outcomes == {"failed": 1}
+
+
+def test_a_partition_count_below_the_deployments_is_refused(server):
+    plant(server, overdue(1), partitions=4)
+    with pytest.raises(ffscan.ConfigError, match="the deployment has 4"):
+        run(server, partitions=2)

@@ -103,3 +103,20 @@ async def test_without_info_a_restart_still_drops_the_cursor(request, kind):
 
     as_user = types.SimpleNamespace(url=deployment.url.replace("//", "//least:pw@"))
     assert set(keys_in(await pages_of(as_user, between, count=100))) == keys
+
+
+async def test_without_info_a_connection_that_keeps_being_lost_is_an_error(server):
+    fill(server, 3000)
+    as_user = types.SimpleNamespace(url=user(server, "+@all", "-@dangerous"))
+    with pytest.raises(ffscan.StallError, match=r"grant \+info"):
+        await pages_of(as_user, lambda *_: server.call("CLIENT", "KILL", "USER", "least"), count=10)
+
+
+def test_items_that_need_a_denied_channel_starve_no_others(server):
+    late = Execution(0, timeout_at=PAST + 1)
+    server.pipe(storing([*(Execution(0, timeout_at=PAST, flow_id="f") for _ in range(200)), late]))
+    report = run(user(server, "+@all", "~*"), ffscan.SuspensionTimeoutScanner())[
+        "suspension_timeout"
+    ]
+    assert (report.outcomes, report.stuck, report.backlog) == ({"failed": 1}, (), 200)
+    assert "&ff:dag:completions; grant +publish and that channel" in str(report.errors[0])

@@ -136,3 +136,10 @@ async def test_a_malformed_page_is_an_error_and_not_the_end():
 
     with answering(answer) as port, pytest.raises(ffscan.ScanError, match="malformed"):
         list(ffscan.scan_keys(f"redis://127.0.0.1:{port}"))
+
+
+async def test_one_node_does_not_answer_for_the_whole_cluster(cluster):
+    async with ffscan.connect(cluster.url) as client:
+        with pytest.raises(ffscan.ConfigError, match="one node"):
+            await client.execute("DBSIZE")
+        assert await client.execute("DBSIZE", key="a") == 0

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import ffscan
 from ffscan._runner import sweep
-from tests.support.running import reports_of, run
-from tests.support.servers import fill
+from ffscan.state import key_slot
+from tests.support.running import reports_of, run, running, total
+from tests.support.servers import fill, wait_until
 
 
 def deadlines(handler, **options):
@@ -140,11 +141,48 @@ def test_a_page_whose_handler_raises_fails_the_cycle_and_comes_again(deployment)
     async def handler(ctx, page):
         seen[ctx.cycle] += page.keys
         if ctx.cycle == 1 and b"key:7" in page.keys:
-            raise KeyError
+            raise ffscan.AccessError("this key is denied")
 
     scanner = ffscan.KeyspaceScanner(
         name="keys", handler=handler, match="key:*", count=50, interval=0.01
     )
     first, second = reports_of(deployment, scanner, cycles=2)
-    assert (type(first.errors[0]), first.complete, second.complete) == (KeyError, False, True)
+    assert (type(first.errors[0]), first.complete, second.complete) == (
+        ffscan.AccessError,
+        False,
+        True,
+    )
     assert set(seen[1]) == set(seen[2]) == keys
+
+
+def test_a_handler_that_needs_a_dead_node_starves_no_other_item(new_cluster):
+    cluster = new_cluster("--cluster-require-full-coverage", "no")
+    dead = next(each for each in cluster.primaries if each is not cluster.owners[key_slot("due")])
+    cluster.pipe(("ZADD", "due", i, i) for i in range(1000))
+
+    async def handler(ctx, item):
+        dead.kill()
+        await ctx.client.execute("SET", item.member, 1)
+
+    report = run(cluster, deadlines(handler))["jobs"]
+    alive = sum(cluster.owners[key_slot(str(i))] is not dead for i in range(1000))
+    assert (report.outcomes, report.stuck, report.errors[0].node) == (
+        {"handled": alive},
+        (),
+        dead.address,
+    )
+
+
+def test_an_item_that_hangs_for_longer_than_its_rest_still_rests(server):
+    async def hang(ctx, item):
+        await trio.sleep_forever()
+
+    server.call("ZADD", "due", 1, "a")
+    with running(server, deadlines(hang, handler_timeout=0.3)) as reports:
+        wait_until(lambda: total(reports, "resting") or total(reports, "error") > 3, "a rest")
+    assert total(reports, "resting")
+
+
+def test_a_template_needs_a_partition_count():
+    with pytest.raises(ffscan.ConfigError, match="set partitions"):
+        ffscan.Config("redis://h", scanners=[deadlines(accept, key="due:{partition}")])

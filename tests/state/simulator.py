@@ -52,6 +52,10 @@ class Shard:
     importing: SlotSet = attrs.field(factory=SlotSet)
     stale: frozenset | None = None
     """The replica's keys, while it is cut off."""
+    offset: int = 0
+    lagging: tuple | None = None
+    """The replica's offset and keys, while it is linked but applies nothing."""
+    ok: bool = True
     deposed: SlotSet | None = None
     """The slots that the replica still claims, having been the primary when it was cut off."""
 
@@ -59,7 +63,7 @@ class Shard:
 class Cluster:
     FAULTS = (
         *("open_migration", "move_keys", "finish_migration", "undo_migration", "move_slot"),
-        *("move_keys_back", "unmark_source"),
+        *("move_keys_back", "unmark_source", "lag", "leave_and_return", "lose_quorum"),
         *("fail_over", "restart", "kill", "depose", "cut_replica", "heal", "write", "delete"),
     )
 
@@ -87,6 +91,7 @@ class Cluster:
     def write(self, n):
         slot = self._slot(n)
         holder = self.migrations.get(slot) or self._owner(slot)
+        holder.offset += 1
         holder.keys.add(b"{%s}%d" % (TAGS[slot].encode(), next(self._names)))
 
     def delete(self, n):
@@ -133,6 +138,7 @@ class Cluster:
     def fail_over(self, n):
         shard = self._shard(n)
         if shard.stale is None and shard.replica.up:
+            shard.lagging = None
             sound = self._all_up() and self._all_marked()
             shard.primary, shard.replica = shard.replica, shard.primary
             shard.epoch = 1 + max(each.epoch for each in self.shards)
@@ -146,7 +152,7 @@ class Cluster:
         server.run, server.up = server.run + 1, True
 
     def kill(self, n):
-        if self._all_marked() and not any(each.deposed for each in self.shards):
+        if self._all_marked():
             self._shard(n).primary.up = False
 
     def depose(self, n):
@@ -162,10 +168,27 @@ class Cluster:
             shard.stale = frozenset(shard.keys)
             self.write(n)
 
+    def lag(self, n):
+        shard = self._shard(n)
+        shard.lagging = None if shard.lagging else (shard.offset, frozenset(shard.keys))
+
+    def leave_and_return(self, n):
+        """The replica has seen the slot's keys leave, and lags behind their return."""
+        if self._may_move(slot := self._slot(n)):
+            shard = self._owner(slot)
+            shard.lagging = shard.offset, frozenset(k for k in shard.keys if key_slot(k) != slot)
+            shard.offset += 1
+
+    def lose_quorum(self, n):
+        """A primary says that it is not ok. With a deposed rival, that would be out of sight."""
+        if not any(each.deposed for each in self.shards):
+            self._shard(n).ok ^= True
+
     def heal(self, n=0):
         """Bring every node back and restore lost marks. Migrations stay half done."""
         for shard in self.shards:
-            shard.stale = shard.deposed = None
+            shard.stale = shard.deposed = shard.lagging = None
+            shard.ok = True
             for server in shard.primary, shard.replica:
                 server.run, server.up = server.run + (not server.up), True
         for slot in self.migrations:
@@ -178,7 +201,10 @@ class Cluster:
         match request:
             case Survey():
                 servers = [s for shard in self.shards for s in (shard.primary, shard.replica)]
-                return Surveyed(request, Topology([self._node(s.id) for s in servers if s.up]))
+                hearsay = [(each.epoch, each.owned) for each in self.shards if not each.primary.up]
+                return Surveyed(
+                    request, Topology([self._node(s.id) for s in servers if s.up], hearsay=hearsay)
+                )
             case ScanPage(of, node, replica):
                 reader = (replica or node).id
                 if not (self._find(node.id)[1].up and self._find(reader)[1].up):
@@ -214,25 +240,36 @@ class Cluster:
 
     def _node(self, id):
         shard, server = self._find(id)
+        node = Node(
+            id=id,
+            process=f"{id}.{server.run}",
+            epoch=shard.epoch,
+            offset=shard.offset,
+            slot_cursors=self.slot_cursors,
+        )
         if server is shard.primary:
-            role = {
-                "owned": shard.owned,
-                "migrating": shard.migrating,
-                "importing": shard.importing,
-            }
-        elif shard.deposed:
-            role = {"owned": shard.deposed}
-        else:
-            linked = shard.stale is None and shard.primary.up
-            role = {"follows": shard.primary.id, "mirrored": shard.owned if linked else SlotSet()}
-        process = f"{id}.{server.run}"
-        return Node(
-            id=id, process=process, epoch=shard.epoch, slot_cursors=self.slot_cursors, **role
+            return attrs.evolve(
+                node,
+                ok=shard.ok,
+                owned=shard.owned,
+                migrating=shard.migrating,
+                importing=shard.importing,
+            )
+        if shard.deposed:
+            return attrs.evolve(node, owned=shard.deposed, epoch=0)
+        linked = shard.stale is None and shard.primary.up
+        return attrs.evolve(
+            node,
+            follows=shard.primary.id,
+            mirrored=shard.owned if linked else SlotSet(),
+            offset=shard.lagging[0] if shard.lagging else shard.offset,
         )
 
     def _keys(self, id):
         shard, server = self._find(id)
-        return sorted(shard.keys if server is shard.primary or shard.stale is None else shard.stale)
+        if server is shard.replica and shard.stale is not None:
+            return sorted(shard.stale)
+        return sorted(shard.lagging[1] if server is shard.replica and shard.lagging else shard.keys)
 
     # Plumbing
 
@@ -260,7 +297,7 @@ class Cluster:
         return slot not in self.migrations and slot not in self.unnoticed and self._all_up()
 
     def _all_up(self):
-        return all(shard.primary.up and shard.replica.up for shard in self.shards)
+        return all(shard.primary.up and shard.replica.up and shard.ok for shard in self.shards)
 
     def _all_marked(self):
         return all(
@@ -280,6 +317,7 @@ class Cluster:
 
     def _carry(self, slot, source, target, count=None):
         keys = set(sorted(key for key in source.keys if key_slot(key) == slot)[:count])
+        source.offset, target.offset = source.offset + 1, target.offset + 1
         source.keys -= keys
         target.keys |= keys
 

@@ -253,7 +253,21 @@ def no_survey_after_a_pass(patch):
 
 
 def no_check_of_the_replica(patch):
-    patch.setattr(_passes, "replica_is_sound", lambda current, node: True)
+    patch.setattr(_passes, "replica_is_sound", lambda current, page: True)
+
+
+def no_check_of_the_replicas_offset(patch):
+    real = _passes.replica_is_sound
+
+    def replica_is_sound(current, page):
+        return real(current, attrs.evolve(page, witness=attrs.evolve(page.witness, offset=0)))
+
+    patch.setattr(_passes, "replica_is_sound", replica_is_sound)
+
+
+def no_heed_to_a_silent_successor(patch):
+    real = Topology.disputed.func
+    patch.setattr(Topology, "disputed", property(lambda self: real(attrs.evolve(self, hearsay=()))))
 
 
 @pytest.mark.parametrize(
@@ -267,6 +281,8 @@ def no_check_of_the_replica(patch):
         no_wait_for_a_silent_importer,
         no_survey_after_a_pass,
         no_check_of_the_replica,
+        no_check_of_the_replicas_offset,
+        no_heed_to_a_silent_successor,
     ],
 )
 def test_without_this_part_of_the_rule_keys_are_missed(take_out, monkeypatch):

@@ -133,9 +133,10 @@ class Cluster(servers.Cluster):
         wait_until(lambda: all(caught_up(*pair) for pair in pairs), "the replicas")
         wait_until(lambda: all(map(agreed, alive)), "the nodes to agree")
 
-    def undo_migration(self, slot, target):
+    def undo_migration(self, slot, target, meanwhile=lambda: None):
         source = self.owners[slot]
         source.call("CLUSTER", "SETSLOT", slot, "STABLE")
+        meanwhile()
         if keys := target.call("CLUSTER", "GETKEYSINSLOT", slot, 1_000_000):
             target.call("MIGRATE", HOST, source.port, "", 0, 10_000, "REPLACE", "KEYS", *keys)
         target.call("CLUSTER", "SETSLOT", slot, "STABLE")
