@@ -49,7 +49,7 @@ _LOGIN_FAULTS = {
     "database .* does not exist": "it has no such database; check the name in the URL",
     "permission denied": "it denies this user the database; grant CONNECT",
     "certificate|SSL, but": "TLS failed; check sslmode, sslrootcert, sslcert and sslkey",
-    "invalid .* value|invalid port|bad value": "an option in the URL has a wrong value; see libpq's manual",
+    "invalid .* value|invalid port|bad value": "a URL option has a wrong value; see libpq's manual",
 }
 
 

@@ -1,0 +1,32 @@
+"""`nox -s bench`, or `nox -s bench -- scan audit` for some parts."""
+
+import contextlib
+import os
+import platform
+import subprocess
+import sys
+
+from tests.benchmarks import growth, missed, postgres, scan, scanners
+from tests.support.servers import program
+
+PARTS = {
+    "scan": scan.three_primaries,
+    "scan12": scan.twelve_primaries,
+    "drain": scanners.drain,
+    "idle": scanners.idle,
+    "audit": scanners.audit,
+    "lateness": scanners.lateness,
+    "postgres": postgres.drain,
+    "growth": growth.all_jobs,
+    "missed": missed.table,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - PARTS.keys():
+        sys.exit(f"there is no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
+    server = subprocess.check_output([program(), "--version"], text=True).partition(" sha")[0]
+    print(f"{server}, Python {platform.python_version()}, {os.cpu_count()} cores")
+    for name in sys.argv[1:] or PARTS:
+        print(f"\n== {name}", flush=True)
+        with contextlib.ExitStack() as stack:
+            PARTS[name](stack)

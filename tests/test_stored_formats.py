@@ -1,0 +1,79 @@
+"""What a release has stored opens whole in every later one. Add samples here; never change one."""
+
+import ffscan
+from ffscan._cli.checkpoint import Checkpoint
+from ffscan.state import KeyFilter, Pass, ScanState, Slots, SlotSet
+from ffscan.state._model import Origin, Replica
+
+TOKEN_1 = (
+    "ffs1.rdEX2AAueJyLViotTi2yiik1MEhL01LSUcpILM5Q0olWSsMFgGoMDUgG5OmiIgA6wGigHYAzTKlpTaxOdLRSn"
+    "iHQugIgYUwnW3WUDAzM0byYTKmZUH_kGQE9VVJUmgoSMAJ5DCgQCxWCiINJA2QNsbEABoKk3A"
+)
+CONFIG_1 = """
+url = "redis://host"
+password_file = "password"
+partitions = 8
+tag_prefix = "p"
+timeout = "1m"
+dry_run = true
+shard = "1/2"
+namespace = "acme"
+instance_tag = "app=blue"
+log_format = "json"
+metrics_host = "127.0.0.1"
+metrics_port = 9464
+address_map = { "a:1" = "b:2" }
+scanners = [
+  { kind = "suspension_timeout", interval = "500ms", via = "script", rate = 5, name = "s" },
+  {kind = "index_reconciler", lanes = ["a"], repair = true, max_repairs = 3, scan_keyspace = true},
+]
+"""
+
+
+def test_a_token_and_a_checkpoint_of_version_1(tmp_path):
+    shard, span = frozenset({"n1", "n2"}), SlotSet.span
+    current = Pass(
+        node="n1",
+        process="p1",
+        epoch=3,
+        slots=span(300, 400),
+        cursor="007",
+        read=span(250, 300),
+        shard=shard,
+        slot_cursors=True,
+        replica=Replica(id="n2", process="p2"),
+    )
+    (tmp_path / "checkpoint").write_text(TOKEN_1 + "\n")
+    assert Checkpoint(tmp_path / "checkpoint", None).load() == ScanState.from_token(TOKEN_1)
+    assert ScanState.from_token(TOKEN_1) == ScanState(
+        filter=KeyFilter(b"user:\xff*", "hash"),
+        slots=Slots(span(0, 100), span(200, 201)),
+        passes=(current,),
+        dropped=span(500, 501),
+        oversized=span(501, 502),
+        replica_slots=span(300, 400),
+        survey_due=True,
+        origin=Origin(cluster=True, db=0, ids=shard),
+    )
+
+
+def test_a_config_file_of_the_first_release(tmp_path):
+    (tmp_path / "password").write_text("x")
+    (tmp_path / "ffscan.toml").write_text(CONFIG_1)
+    tenant = {"namespace": "acme", "instance_tag": ("app", "blue")}
+    assert ffscan.load_config(tmp_path / "ffscan.toml") == ffscan.Config(
+        "redis://host",
+        password_file=tmp_path / "password",
+        partitions=8,
+        tag_prefix="p",
+        timeout=60,
+        dry_run=True,
+        shard=(1, 2),
+        address_map={"a:1": "b:2"},
+        scanners=[
+            ffscan.SuspensionTimeoutScanner(interval=0.5, via="script", rate=5, name="s", **tenant),
+            ffscan.IndexReconciler(
+                lanes=["a"], repair=True, max_repairs=3, scan_keyspace=True, **tenant
+            ),
+        ],
+    )
