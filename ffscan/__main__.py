@@ -1,3 +1,23 @@
-from ffscan._cli.main import main
+"""The entry point. It takes charge of signals before the slow imports begin."""
 
-main()
+import os
+import signal
+import sys
+
+
+def main() -> None:
+    def leave(number: int, _: object) -> None:
+        service = sys.argv[1:2] == ["run"] and "--once" not in sys.argv
+        os._exit(0 if service and number == signal.SIGTERM else 130)
+
+    # Whatever has something to tidy up installs handlers of its own for that time.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, leave)
+
+    from ffscan._cli.main import run_command
+
+    sys.exit(run_command())
+
+
+if __name__ == "__main__":
+    main()

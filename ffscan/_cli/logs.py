@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import logging
+import select
 import sys
 import traceback
 
@@ -11,10 +12,28 @@ from ffscan._text import printable
 
 log = logging.getLogger("ffscan")
 
+_FD = 2
+_MAX_MESSAGE = 1500
+"""Short enough for a line to fit in the room that a writable pipe is sure to have."""
+_dropped = 0
+
 
 def say(line: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"ffscan: {printable(line)}", file=sys.stderr, flush=True)
+    _write(f"ffscan: {printable(line)[:_MAX_MESSAGE]}")
+
+
+def _write(line: str) -> None:
+    """Wait for a reader that is slow, but let one that has stalled stop neither work nor exit."""
+    global _dropped
+    with contextlib.suppress(OSError, AttributeError):
+        if not select.select([], [_FD], [], 0 if _dropped else 0.5)[1]:
+            _dropped += 1
+            return
+        if count := _dropped:
+            _dropped = 0
+            log.warning("%d log lines were dropped, because nothing was reading them", count)
+        sys.stderr.write(line + "\n")
+        sys.stderr.flush()
 
 
 class _Stderr(logging.Handler):
@@ -25,7 +44,7 @@ class _Stderr(logging.Handler):
         self._style = style
 
     def emit(self, record: logging.LogRecord) -> None:
-        message, level = printable(record.getMessage()), record.levelname.lower()
+        message, level = printable(record.getMessage())[:_MAX_MESSAGE], record.levelname.lower()
         time = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
         stamp = time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
         if record.exc_info and (frames := traceback.extract_tb(record.exc_info[2])):
@@ -39,8 +58,7 @@ class _Stderr(logging.Handler):
             line = f"{stamp} {level:7} {message}"
         else:
             line = f"ffscan: {'error: ' * (level == 'error')}{message}"
-        with contextlib.suppress(OSError):
-            print(line, file=sys.stderr, flush=True)
+        _write(line)
 
 
 def log_to_stderr(style: str = "plain") -> logging.Handler:

@@ -2,9 +2,7 @@
 
 import io
 import re
-import signal
 import sys
-from typing import NoReturn
 
 import click
 
@@ -32,20 +30,20 @@ def demo() -> int:
     """See it all work on a throwaway cluster."""
     from ffscan._demo.demo import run_demo
 
-    return run_demo()
+    try:
+        return run_demo()
+    except BaseExceptionGroup as group:
+        if group.subgroup(KeyboardInterrupt):
+            return Status.INTERRUPTED
+        raise
 
 
 for command in (scan, run, check):
     ffscan.add_command(command)
 
 
-def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+def run_command() -> int:
     log_to_stderr()
-    sys.exit(_outcome())
-
-
-def _outcome() -> int:
     try:
         return int(ffscan.main(prog_name="ffscan", standalone_mode=False))
     except (click.Abort, KeyboardInterrupt):

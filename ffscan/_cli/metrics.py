@@ -51,7 +51,7 @@ class Metrics:
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", "no host name")
             raise ConfigError(
-                f"cannot serve metrics on {printable(host)}:{port} ({reason}); choose another port"
+                f"cannot serve metrics on {printable(host)}:{port} ({reason}); check host and port"
             ) from None
 
     def observe(self, report: Report) -> None:

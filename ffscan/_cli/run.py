@@ -43,6 +43,7 @@ def run(config: str | None, once: bool, **flags: Any) -> Status:
             metrics.observe(report)
         await out.write(planned_lines(report))
 
+    log_to_stderr(flags["log_format"] or "plain")
     cfg, extras = assemble(config, {**flags, "cycles": 1 if once else None, "on_report": on_report})
     _checks.one_of(*_LOG_FORMATS)("log_format", style := extras.get("log_format", "text"))
     log_to_stderr(style)

@@ -40,6 +40,9 @@ class _Row:
 
 
 def run_demo() -> int:
+    # SIGTERM becomes Ctrl-C, which Trio knows how to deliver safely.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     console, program = Console(highlight=False, markup=False), find_server()
     with contextlib.ExitStack() as stack:
         try:

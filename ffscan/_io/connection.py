@@ -136,8 +136,7 @@ class _Link(redis.Connection):
             stream.sendall(packed)
             return self._read(stream.recv, count)
         except (OSError, UnicodeError, redis.RedisError, hiredis.HiredisError) as error:
-            tls, db = bool(self._endpoint.tls), self._endpoint.db
-            failure: Error = faults.from_exception(self._address, error, sent=sent, tls=tls, db=db)
+            failure: Error = faults.from_exception(self._address, error, self._endpoint, sent=sent)
         finally:
             self._last_used = time.monotonic()
             with self._guard:

@@ -1,5 +1,6 @@
 """Where a password comes from."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -42,9 +43,9 @@ class Credentials:
             raise ConfigError("credential_provider must have a get_credentials method")
         if not isinstance(given := access.get("password"), str | None):
             raise ConfigError("password must be text")
+        password = os.fsencode(given or in_url or os.environ.get(PASSWORD_VARIABLE, ""))
         if file:
             _read_password(file)
-        password = os.fsencode(given or in_url or os.environ.get(PASSWORD_VARIABLE, ""))
         return cls(username, password, file, provider)
 
     def get_credentials(self) -> tuple[str | bytes, ...]:
@@ -61,10 +62,17 @@ class Credentials:
         raise AccessError(f"cannot get the credentials: {reason}")
 
 
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(1 << 16).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+
+
+_read_pipe = functools.cache(_read)  # A pipe can be read once.
+
+
 def _read_password(path: str | os.PathLike[str]) -> bytes:
     try:
-        with Path(path).open("rb") as file:
-            password = file.read(1 << 16).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+        password = (_read if Path(path).is_file() else _read_pipe)(os.fspath(path))
     except (OSError, TypeError, ValueError) as error:
         reason = getattr(error, "strerror", "not a path")
         raise ConfigError(f"cannot read password_file ({reason}); check its path") from None

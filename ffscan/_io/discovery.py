@@ -13,8 +13,6 @@ from ffscan._io.replies import Peer, last_heard, parse_peers
 from ffscan._tasks import open_nursery
 from ffscan.state import Node, SlotSet, Topology
 
-_MAP_CURE = "make it announce a reachable one, or translate it with address_map (--map)"
-
 
 @attrs.frozen
 class Absentee:
@@ -68,6 +66,7 @@ class Discovery:
     async def start(self) -> None:
         """Raises at once, and with the cure, if the deployment cannot be used."""
         self._seed, listing = await self._greet()
+        self._endpoint.has_answered.set()
         self._nodes.cluster = listing is not None
         if listing is not None:
             self._known = self._listed(self._seed, listing)
@@ -203,12 +202,15 @@ class Discovery:
                 view = await self.survey()
 
     def _misannounced(self, error: NodeError) -> NodeError:
+        host = error.node.rpartition(":")[0]
+        if sources := [
+            a for a, to in self._endpoint.address_map.items() if to in (error.node, host)
+        ]:
+            cure = f"address_map (--map) sends {sources[0]} there; correct that entry"
+        else:
+            cure = "The cluster announces that address; translate it with address_map (--map)"
         cause = str(error).partition(";")[0]
-        return NodeError(
-            f"{cause}. The cluster announces that address; {_MAP_CURE}",
-            code=error.code,
-            node=error.node,
-        )
+        return NodeError(f"{cause}. {cure}", code=error.code, node=error.node)
 
 
 def _wait_for(peer: Peer, timeout: float) -> float:

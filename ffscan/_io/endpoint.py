@@ -2,6 +2,7 @@
 
 import re
 import ssl
+import threading
 from collections.abc import Mapping
 from typing import Unpack
 from urllib.parse import unquote, unquote_to_bytes
@@ -30,6 +31,7 @@ class Endpoint:
     server_name: str | None
     address_map: Mapping[str, str]
     credentials: Credentials
+    has_answered: threading.Event = attrs.field(factory=threading.Event, eq=False, repr=False)
 
     def locate(self, host: str, port: int) -> str:
         """The address at which to reach a node that announces `host` and `port`."""
@@ -130,7 +132,11 @@ def _options(query: str) -> dict[str, str]:
         name, _, value = pair.partition("=")
         if name not in _OPTIONS:
             # After a password, what looks like an option may be the rest of that password.
-            shown = "" if "password" in options else f" {name!r}"
+            shown = (
+                ""
+                if "password" in options or not re.fullmatch("[a-z_]+=.*", pair)
+                else f" {name!r}"
+            )
             raise ConfigError(f"the URL has an unknown option{shown}; {suggest(name, _OPTIONS)}")
         options[name] = unquote(value)
     return options
@@ -149,6 +155,8 @@ def _tls_context(options: Mapping[str, str]) -> ssl.SSLContext:
     _checks.one_of("required", "none")("ssl_cert_reqs", verify)
     if "ssl_keyfile" in options and "ssl_certfile" not in options:
         raise ConfigError("the URL has ssl_keyfile but no certificate; add ssl_certfile")
+    if not re.fullmatch(r"[\w:-]{1,63}(\.[\w-]{1,63})*\.?", options.get("ssl_server_name", "x")):
+        raise ConfigError("the URL's ssl_server_name must be a name from the servers' certificate")
     files = "ssl_ca_certs"
     try:
         context = ssl.create_default_context(cafile=options.get(files))
@@ -156,8 +164,8 @@ def _tls_context(options: Mapping[str, str]) -> ssl.SSLContext:
             files = "ssl_certfile and ssl_keyfile"
             # An empty password keeps OpenSSL from prompting for one.
             context.load_cert_chain(certificate, options.get("ssl_keyfile"), password="")
-    except OSError as error:
-        reason = getattr(error, "reason", None) or error.strerror
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "reason", None) or getattr(error, "strerror", "not a path")
         raise ConfigError(
             f"cannot load {files} ({reason}); give the path of an unencrypted PEM file"
         ) from None
@@ -174,6 +182,6 @@ def _address_map(mapping: Mapping[str, str]) -> dict[str, str]:
     except (ConfigError, AttributeError, TypeError):
         raise ConfigError(
             "address_map must map announced addresses to reachable ones, each as host, "
-            f"host:port or [ipv6]:port, not {mapping!r}"
+            "host:port or [ipv6]:port"
         ) from None
     return dict(mapping)

@@ -9,6 +9,7 @@ import redis
 
 from ffscan._errors import AccessError, Error, NodeError, ServerError
 from ffscan._io.credentials import PASSWORD_VARIABLE
+from ffscan._io.endpoint import Endpoint
 from ffscan._text import printable
 
 UNREACHABLE = "UNREACHABLE"
@@ -34,6 +35,11 @@ _LASTING = {
 RETRYABLE = frozenset({UNREACHABLE, *_PASSING})
 """Codes which prove that the command did not run, and that tend to go away."""
 
+_CERTIFICATE_CURES = {
+    "mismatch": "set ssl_server_name to a name in it",
+    "expired": "renew it",
+    "not yet valid": "check the clocks",
+}
 _DENIED_IN_SCRIPT = re.compile("ERR (ACL failure in script|The user executing the script)")
 _PASSWORD_CURE = f"give the right one in the URL, in {PASSWORD_VARIABLE} or in a password file"
 
@@ -86,12 +92,12 @@ def _grant(denial: str) -> str:
     return "grant the commands that the script calls"
 
 
-def from_exception(node: str, error: Exception, *, sent: bool, tls: bool, db: int) -> Error:
+def from_exception(node: str, error: Exception, endpoint: Endpoint, *, sent: bool) -> Error:
     """The error for an exception while connecting (`sent` is false) or waiting for replies.
 
     Nothing that the server said during the handshake is quoted: it may echo the password.
     """
-    text = str(error)
+    text, tls, db, known = str(error), endpoint.tls, endpoint.db, endpoint.has_answered.is_set()
     cause = error.__cause__ or error.__context__ if isinstance(error, redis.RedisError) else error
     code = LOST if sent else UNREACHABLE
 
@@ -101,12 +107,14 @@ def from_exception(node: str, error: Exception, *, sent: bool, tls: bool, db: in
     if isinstance(error, Error):
         return error
     if isinstance(cause, ssl.SSLCertVerificationError):
-        named = "mismatch" in cause.verify_message
-        cure = "set ssl_server_name to a name in it" if named else "set ssl_ca_certs to its CA"
+        cures = (cure for sign, cure in _CERTIFICATE_CURES.items() if sign in cause.verify_message)
+        cure = next(cures, "set ssl_ca_certs to its CA")
         return refused(f"has a certificate that fails: {cause.verify_message.rstrip('.')}; {cure}")
-    if tls and re.search("CERTIFICATE_REQUIRED|UNKNOWN_CA|_CERTIFICATE|CERTIFICATE_", text):
+    if tls and "CERTIFICATE_REQUIRED" in text:
+        return refused("wants a client certificate; set ssl_certfile and ssl_keyfile")
+    if tls and re.search("UNKNOWN_CA|_CERTIFICATE|CERTIFICATE_", text):
         return refused(
-            "wants a client certificate that it trusts; set ssl_certfile and ssl_keyfile"
+            "refuses the client certificate; give ssl_certfile a current one from a CA it trusts"
         )
     if "without any password configured" in text or "no password is set" in text:
         return refused(f"has no password; remove it from the URL and from {PASSWORD_VARIABLE}")
@@ -121,18 +129,20 @@ def from_exception(node: str, error: Exception, *, sent: bool, tls: bool, db: in
     if isinstance(error, hiredis.ProtocolError | redis.InvalidResponse):
         return refused("does not speak the Redis protocol; check the port and the URL's scheme")
 
-    other_scheme = "redis:// if it has no TLS" if tls else "rediss:// if it expects TLS"
+    other_scheme = "use redis:// if it has no TLS" if tls else "use rediss:// if it expects TLS"
+    # A wrong scheme shows at the first contact, so it is no cure for a node that has answered.
+    silence = "" if known else f", or {other_scheme}"
+    hang_up = ", or set ssl_certfile if it wants one" if tls and not known else silence
     if isinstance(cause, socket.gaierror | UnicodeError):
         problem = "its name does not resolve; check the host"
     elif isinstance(cause, ConnectionRefusedError | FileNotFoundError):
         problem = "nothing listens there; check the address, and that the server is running"
     elif isinstance(error, TimeoutError | redis.TimeoutError):
-        problem = f"it does not answer; check that it is running, or use {other_scheme}"
+        problem = f"it does not answer; check that it is running{silence}"
     elif isinstance(cause, ssl.SSLError) and not sent:
-        problem = f"the TLS handshake failed ({cause.reason}); use {other_scheme}"
+        problem = f"the TLS handshake failed ({cause.reason}); {other_scheme}"
     elif isinstance(cause, OSError) and not isinstance(cause, ConnectionError | ssl.SSLError):
         problem = f"{cause.strerror}; check the address and the network"
     else:
-        cure = "set ssl_certfile if it wants a client certificate" if tls else f"use {other_scheme}"
-        problem = f"it closed the connection; check that it is running, or {cure}"
+        problem = f"it closed the connection; check that it is running{hang_up}"
     return NodeError(f"cannot reach {node}: {problem}", code=code, node=node)

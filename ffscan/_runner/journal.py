@@ -95,6 +95,10 @@ def _subject(scanner: str, error: Exception) -> str:
     """Errors with one subject are one trouble, however their wording changes while it lasts."""
     if isinstance(error, NodeError) and error.code == "CLUSTERDOWN":
         return "the cluster"
+    if isinstance(error, NodeError) and error.code in ("NOPERM", "OOM", "MISCONF", "NOREPLICAS"):
+        # These do not pass by themselves, and each has its own cure.
+        cure = str(error).partition(", such as")[0].rpartition("; ")[2]
+        return f"the partitions on {error.node} that needed: {cure}"
     if isinstance(error, NodeError) and error.node:
         return f"the partitions on {error.node}"
     return f"{scanner}, from {type(error).__name__}"

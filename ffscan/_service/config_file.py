@@ -1,6 +1,7 @@
 """Reading settings from a TOML file. Files outlive releases: keys may be added, never changed."""
 
 import codecs
+import difflib
 import inspect
 import os
 import re
@@ -51,6 +52,8 @@ _SCANNER = {
 
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings in a file, with its scanners built."""
+    if "://" in os.fspath(path):
+        raise ConfigError("the config file's name is a URL; give the path of a TOML file")
     return _File(Path(path)).settings()
 
 
@@ -76,10 +79,14 @@ class _File:
         except (ValueError, RecursionError) as error:
             raise self._error(
                 f"is not valid TOML: {error}. Text needs straight quotes, true and false are "
-                "lower case, and a key can be set once"
+                "lower case, spaces must be plain ones, and a key can be set once"
             ) from None
         tables = document.pop("scanners", None)
         settings = self._convert(document, {**_TOP, "scanners": None}, None)
+        # A filter that slipped into this table would be dropped without a word.
+        for key in settings.get("address_map", ()):
+            if key in _TOP or difflib.get_close_matches(key, [*_TOP, *_SCANNER], cutoff=0.85):
+                raise self._error(f"has {key} in [address_map]; put it above that table", None, key)
         if "password_file" in settings:
             settings["password_file"] = self._path.parent / settings["password_file"]
         if tables is not None:
@@ -101,7 +108,10 @@ class _File:
             if not callable(make):  # It is a scanner already.
                 self._convert(table, {"kind": None}, index)
                 return make
-            parameters = inspect.signature(make).parameters.values()
+            try:
+                parameters = inspect.signature(make).parameters.values()
+            except ValueError:
+                raise self._error(f"has the kind {kind!r}, which makes no scanner", index) from None
             takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
             names = table if takes_any else [each.name for each in parameters]
             kinds: dict[str, Any] = {name: _DURATIONS.get(name) for name in names}
@@ -126,6 +136,8 @@ class _File:
             if key not in kinds:
                 misplaced = index is not None and key in _TOP
                 cure = "put it above the first [[scanners]]" if misplaced else suggest(key, kinds)
+                if key == "password":
+                    cure = "keep it in FFSCAN_PASSWORD, or in a file that password_file names"
                 raise self._error(f"has the unknown key {key[:60]!r}; {cure}", index, key)
             try:
                 converted[key] = converter.structure(value, kinds[key]) if kinds[key] else value

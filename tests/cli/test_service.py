@@ -1,16 +1,20 @@
 """`ffscan run` as an operator sees it: logs, metrics and signals."""
 
+import fcntl
 import json
+import os
 import re
 import signal
 import subprocess
 import time
+import types
 from pathlib import Path
 
 import pytest
 
+import ffscan
 from ffscan._demo.executions import PAST, Execution, config_hash, storing
-from tests.support.running import cli, scrape, started
+from tests.support.running import cli, running, scrape, started
 from tests.support.servers import fill, free_port, wait_until
 
 
@@ -94,3 +98,30 @@ def test_a_run_keeps_looking_until_there_is_data(server):
         wait_until(lambda: server.call("EXISTS", it.lane_index("terminal")), "the timeout")
         process.terminate()
         assert b"found no FlowFabric data" in process.communicate()[1]
+
+
+def test_a_log_reader_that_has_stalled_stops_neither_the_work_nor_the_exit(server):
+    server.pipe((it := Execution(0, timeout_at=PAST)).commands())
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "wb", 0) as pipe:
+        pipe.write(b"x" * fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ))
+        with started("run", server.url, stderr=pipe) as process:
+            wait_until(lambda: server.call("EXISTS", it.lane_index("terminal")), "the timeout")
+            process.terminate()
+            assert process.wait(20) == 0
+
+
+def test_a_second_missing_grant_is_logged_once_the_first_is_given(server, caplog):
+    server.pipe(
+        [
+            *Execution(0, timeout_at=PAST).commands(),
+            ("ACL", "SETUSER", "u", "on", ">p", "~*", "+@all", "-@scripting"),
+        ]
+    )
+    as_user = types.SimpleNamespace(url=server.url.replace("//", "//u:p@"))
+    with running(as_user, ffscan.SuspensionTimeoutScanner(interval=0.05)) as reports:
+        wait_until(lambda: len(reports) > 3, "some cycles")
+        server.call("ACL", "SETUSER", "u", "+fcall")
+        wait_until(lambda: "+evalsha" in caplog.text, "the next cause")
+    warnings = [each.message for each in caplog.records if each.levelname == "WARNING"]
+    assert [each.rpartition("grant ")[2] for each in warnings] == ["+fcall", "+evalsha"]

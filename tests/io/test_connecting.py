@@ -1,6 +1,7 @@
 """TLS, addresses and credentials, and what is said when one of them is wrong."""
 
 import itertools
+import subprocess
 import time
 import traceback
 
@@ -11,7 +12,7 @@ import trustme
 import ffscan
 from ffscan.state import key_slot
 from tests.support.mock import forwarding, listening
-from tests.support.running import cli
+from tests.support.running import cli, command
 from tests.support.servers import everywhere, fill, free_port, wait_until
 
 SECRET = "hunter2-pw"
@@ -107,6 +108,11 @@ async def test_an_address_map_covers_surveys_and_redirects(new_cluster):
     refused(cluster.url, f"127.0.0.1:{closed[2]}.*announces.*address_map")
     announce(cluster, "cluster-announce-port", closed, ":%d@")
     refused(cluster.url, "announces.*address_map")
+    refused(
+        cluster.url,
+        "correct that entry",
+        address_map=dict.fromkeys(mapping, f"127.0.0.1:{free_port()}"),
+    )
     assert scanned(cluster.url, address_map=mapping) == keys
     flags = [part for pair in mapping.items() for part in ("--map", "=".join(pair))]
     assert len(cli("scan", cluster.url, *flags).stdout.split()) == 300
@@ -164,6 +170,13 @@ def test_a_password_comes_from_the_url_the_environment_or_a_file(guarded, monkey
         cli("scan", guarded, "--password-file", file, env={"FFSCAN_PASSWORD": "wrong"}).stdout
         == "key:0\n"
     )
+    piped = subprocess.run(
+        command("scan", guarded, "--password-file", "/dev/stdin"),
+        input=SECRET,
+        capture_output=True,
+        text=True,
+    )
+    assert piped.stdout == "key:0\n"
     monkeypatch.setenv("FFSCAN_PASSWORD", SECRET)
     assert scanned(guarded) == {b"key:0"}
 
@@ -200,6 +213,8 @@ async def test_a_credential_provider_is_asked_on_each_connection(server, guarded
         ("redis://app:{secret}#x@{address}", "%23"),
         ("redis://app:{secret}", "host or port"),
         ("redis://{address}?password=a&{secret}", "unknown option"),
+        ("redis://{address}?password:{secret}", "unknown option"),
+        ("rediss://{address}?ssl_ca_certs=%00", "cannot load"),
         ("redis://app:{secret}@127.0.0.1:99999", "port from 1 to 65535"),
         ("redis://app:{secret}@127.0.0.1:{closed}", "nothing listens"),
         ("unix://app:{secret}@/no/such/socket", "nothing listens"),
@@ -226,6 +241,12 @@ def test_a_missing_password_and_a_port_that_speaks_something_else(new_server):
 def test_no_password_is_in_a_repr_or_a_usage_error():
     url = f"redis://u:{SECRET}@h"
     cfg = ffscan.Config(url, password=SECRET)
-    assert (
-        SECRET not in repr((cfg, cfg._endpoint())) + cli(url).stderr + cli("scan", "x", url).stderr
+    misuses = (
+        [url],
+        ["scan", "x", url],
+        ["run", "--config", url],
+        ["scan", url, "--map", f"a={url}"],
+    )
+    assert SECRET not in repr((cfg, cfg._endpoint())) + "".join(
+        cli(*each).stderr for each in misuses
     )

@@ -91,6 +91,8 @@ def test_arguments_beat_the_environment_which_beats_the_file(load, monkeypatch, 
     [
         ("partitions", "partitons", r"toml:2: .*'partitons'; did you mean 'partitions'"),
         ("repair", "repiar", r"toml:18: scanners\[1\] .*did you mean 'repair'"),
+        ('"10.0.0.1:7000" = "localhost:17000"', 'dry_run = "true"', "toml:8: .*above that table"),
+        ("suspension_timeout", "builtins:dict", "makes no scanner"),
         ("via =", "url =", r"toml:13: .*above the first"),
         ("suspension_timeout", "suspension", "did you mean 'suspension_timeout'"),
         ('kind = "index_reconciler"', "", "needs a kind"),
