@@ -5,6 +5,7 @@ import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TypeVar
 
+import outcome
 import trio
 
 from ffscan._errors import Error
@@ -65,6 +66,40 @@ async def for_each(
                 nursery.start_soon(worker)
     if errors:
         raise errors[0]
+
+
+async def acquire(lock: trio.StrictFIFOLock | trio.Semaphore) -> None:
+    """Take a lock that is free without a trip through the scheduler."""
+    try:
+        lock.acquire_nowait()
+    except trio.WouldBlock:
+        await lock.acquire()
+
+
+async def in_thread(
+    work: Callable[[], T], *, interrupt: Callable[[], object], grace: float = 0.25
+) -> T:
+    """Run `work` in a thread. If cancelled, call `interrupt` and wait a moment for it to end.
+
+    A thread that outlasts `grace`, in a name lookup say, is left to clean up after itself.
+    """
+    await trio.lowlevel.checkpoint_if_cancelled()
+    token, done, results = trio.lowlevel.current_trio_token(), trio.Event(), []
+
+    def deliver(result: outcome.Outcome[T]) -> None:
+        results.append(result)
+        with contextlib.suppress(trio.RunFinishedError):
+            token.run_sync_soon(done.set)
+
+    trio.lowlevel.start_thread_soon(work, deliver)
+    try:
+        await done.wait()
+    except BaseException:
+        interrupt()
+        with trio.move_on_after(grace, shield=True):
+            await done.wait()
+        raise
+    return results.pop().unwrap()
 
 
 def back_off(misses: int) -> float:

@@ -1,7 +1,8 @@
 """Walking one partition both ways: from `all_executions` to the indexes, and back."""
 
+import contextlib
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 
 import attrs
 import trio
@@ -12,10 +13,14 @@ from ffscan._flowfabric.examine import Examiner
 from ffscan._flowfabric.layout import ALL_EXECUTIONS, lane_index
 from ffscan._flowfabric.rules import Problem
 from ffscan._flowfabric.screening import Screen
+from ffscan._io.connection import Command
 from ffscan._io.replies import parse_page
 from ffscan._tasks import for_each
 
 _PAGE = 200
+_PAGES_PER_NODE = 8
+_SKIMMED = 1000
+"""The most members of small indexes that are fetched in one trip."""
 _AT_ONCE = 20
 """Suspects of one partition that are examined at the same time."""
 _RETENTION_WAIT = 1.0
@@ -34,8 +39,27 @@ class Walk:
     """The connection, and with it the server process, that `cursor` came from."""
     lanes: frozenset[bytes] = frozenset()
     """The lanes whose indexes have been queued."""
+    verified: Mapping[bytes, int] = attrs.field(factory=dict)
+    """For each index, the digest of the entries that were found right from `all_executions`."""
+    skimmed: int = 0
+    """The digest of the first index's members up to `cursor`."""
     coreless: Mapping[bytes, tuple[bytes, ...]] = attrs.field(factory=dict)
     """Ids without a core that await a second look, with the indexes that they were seen in."""
+
+
+def _digest(ids: Iterable[bytes]) -> int:
+    """Equal for equal sets, however they are split into pages. Hashes have 64 random bits."""
+    return sum(map(hash, ids))
+
+
+def _skim(walk: Walk, ids: list[bytes], cursor: str, socket: str) -> Walk:
+    """If an index holds just the entries that were verified, no core needs a second read."""
+    index, skimmed = walk.queue[0], walk.skimmed + _digest(ids)
+    if cursor != "0":
+        return attrs.evolve(walk, cursor=cursor, socket=socket, skimmed=skimmed)
+    verified = dict(walk.verified)
+    queue = walk.queue[1:] if verified.pop(index) == skimmed else walk.queue
+    return attrs.evolve(walk, queue=queue, cursor="0", skimmed=0, verified=verified)
 
 
 class Audit:
@@ -69,18 +93,25 @@ class Audit:
         commands = [("ZCARD", self._keys.index(index)) for index in indexes]
         sizes = (await self._router.send(self._keys.tag, commands)).checked(NodeError)
         queue = tuple(itertools.compress(indexes, sizes))  # An error is no 0, so it is kept.
+
+        # Most indexes are small and healthy, and many of those are dealt with in one trip.
+        counts = [size if isinstance(size, int) else _SKIMMED + 1 for size in sizes if size]
+        small = [
+            i for i, n in zip(queue, itertools.accumulate(counts), strict=True) if n <= _SKIMMED
+        ]
+        async with self._turn(sum(counts[: len(small)])):
+            pages = await self._router.send(self._keys.tag, [self._page(i, "0") for i in small])
+            settled = {
+                index
+                for index, (cursor, items) in zip(small, map(parse_page, pages.values), strict=True)
+                if cursor == "0" and _digest(items[::2]) == walk.verified.get(index)
+            }
+        queue = tuple(index for index in queue if index not in settled)
         return attrs.evolve(walk, queue=queue, lanes=walk.lanes.union(lanes))
 
     async def _turn_page(self, walk: Walk) -> Walk:
         index, forward = walk.queue[0], walk.queue[0] == ALL_EXECUTIONS
-        command = (
-            "SSCAN" if forward else "ZSCAN",
-            self._keys.index(index),
-            walk.cursor,
-            "COUNT",
-            _PAGE,
-        )
-        answer = await self._router.send(self._keys.tag, [command])
+        answer = await self._router.send(self._keys.tag, [self._page(index, walk.cursor)])
         (reply,) = answer.checked(NodeError)
         if getattr(reply, "code", "") == "WRONGTYPE":
             detail = "the key is not a set" if forward else "the key is not a sorted set"
@@ -88,26 +119,44 @@ class Audit:
             reply = [b"0", []]
         elif walk.cursor != "0" and answer.socket != walk.socket:
             # Another process accepts any cursor, and silently skips members.
-            return attrs.evolve(walk, cursor="0")
+            return attrs.evolve(walk, cursor="0", skimmed=0)
         cursor, items = parse_page(reply)
-        coreless = walk.coreless
-        if ids := list(dict.fromkeys(items if forward else items[::2])):
-            with self._ctx._overtime():
-                suspects = await (
-                    self._screen_listed(ids) if forward else self._screen.filed(index, ids)
-                )
-                if later := await self._examine(dict.fromkeys(suspects, (index,)), waited=False):
-                    coreless = {**coreless, **{id: (*coreless.get(id, ()), index) for id in later}}
+        ids = list(dict.fromkeys(items if forward else items[::2]))
+        if index in walk.verified:
+            return _skim(walk, ids, cursor, answer.socket)
+        if ids:
+            async with self._turn(len(ids)):
+                walk = await self._look_at(walk, index, ids)
         queue = walk.queue[1:] if cursor == "0" else walk.queue
-        return Walk(
-            queue=queue, cursor=cursor, socket=answer.socket, lanes=walk.lanes, coreless=coreless
-        )
+        return attrs.evolve(walk, queue=queue, cursor=cursor, socket=answer.socket)
 
-    async def _screen_listed(self, ids: list[bytes]) -> Iterable[bytes]:
-        screened = await self._screen.listed(ids)
-        self._lanes |= screened.lanes
-        self._ctx.record(checked=screened.checked, foreign=screened.foreign)
-        return screened.suspects
+    async def _look_at(self, walk: Walk, index: bytes, ids: list[bytes]) -> Walk:
+        verified, coreless = dict(walk.verified), walk.coreless
+        if index == ALL_EXECUTIONS:
+            screened = await self._screen.listed(ids)
+            self._lanes |= screened.lanes
+            self._ctx.record(checked=screened.checked, foreign=screened.foreign)
+            suspects = screened.suspects
+            for each, members in screened.verified.items():
+                verified[each] = verified.get(each, 0) + _digest(members)
+        else:
+            suspects = await self._screen.filed(index, ids)
+        if later := await self._examine(dict.fromkeys(suspects, (index,)), waited=False):
+            coreless = {**coreless, **{id: (*coreless.get(id, ()), index) for id in later}}
+        return attrs.evolve(walk, verified=verified, coreless=coreless)
+
+    def _page(self, index: bytes, cursor: str) -> Command:
+        name = "SSCAN" if index == ALL_EXECUTIONS else "ZSCAN"
+        return name, self._keys.index(index), cursor, "COUNT", _PAGE
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, size: int) -> AsyncIterator[None]:
+        """Bound the memory of all partitions' pages. Waiting for a turn is not hanging."""
+        node = self._router.address(self._keys.tag)
+        turns = self._ctx._shared.memo.get((Audit, node), lambda: trio.Semaphore(_PAGES_PER_NODE))
+        with self._ctx._overtime():
+            async with turns if size > _PAGE // 10 else contextlib.nullcontext():
+                yield
 
     async def _examine(
         self, suspects: Mapping[bytes, Collection[bytes]], *, waited: bool

@@ -1,6 +1,7 @@
 """FlowFabric's key names, and finding out which layout a deployment uses."""
 
 import contextlib
+import functools
 import logging
 import re
 
@@ -27,6 +28,7 @@ LEASE_EXPIRY = b"lease_expiry"
 _UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
+@functools.lru_cache(maxsize=4096)
 def lane_index(lane: bytes, kind: bytes) -> bytes:
     return b"lane:%s:%s" % (lane, kind)
 

@@ -53,8 +53,9 @@ class Core(NamedTuple):
     blocking_detail: bytes | None = None
 
 
-FIELDS_FOR_PLACE = Core._fields[: Core._fields.index("namespace")]
-FIELDS_FOR_SCORE = Core._fields[: Core._fields.index("delay_until")]
+_FIELDS = [name.encode() for name in Core._fields]
+FIELDS_FOR_PLACE = _FIELDS[: _FIELDS.index(b"namespace")]
+FIELDS_FOR_SCORE = _FIELDS[: _FIELDS.index(b"delay_until")]
 
 
 class Suspension(NamedTuple):
@@ -146,8 +147,10 @@ def _delayed_until(core: Core) -> float | None:
 
 
 def _number(text: bytes | None) -> float | None:
+    if not text:
+        return None
     try:
-        number = float(text or b"")
+        number = float(text)
     except ValueError:
         return None
     return number if math.isfinite(number) else None

@@ -1,7 +1,7 @@
 """The quick look at a page of executions. Its reads are not atomic, so it only names suspects."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -21,6 +21,8 @@ _NO_CORE, _NO_SUSPENSION = Core(), Suspension()
 class Screened:
     suspects: set[bytes]
     lanes: set[bytes]
+    verified: Mapping[bytes, Iterable[bytes]]
+    """By index, the ids that are there and should be."""
     checked: int
     foreign: int
 
@@ -35,7 +37,7 @@ class Screen:
         """Does each of these executions have the entries that its state calls for?"""
         cores = await self._cores(ids, rules.FIELDS_FOR_SCORE)
         lanes = {
-            lane for core in cores.values() if core.lifecycle_phase for lane in rules.lanes_of(core)
+            lane for core in cores.values() for lane in (core.lane_id, core.current_lane) if lane
         }
         if self.tenancy._filtered:
             cores = await self._ours(cores)
@@ -55,8 +57,9 @@ class Screen:
             ):
                 if not place.accepts(score and float(score)):
                     suspects.add(id)
-        checked = sum(core != _NO_CORE for core in cores.values())
-        return Screened(suspects, lanes, checked, foreign=len(ids) - len(cores))
+        checked = sum(core.lifecycle_phase is not None for core in cores.values())
+        verified = {index: members.keys() - suspects for index, members in wanted.items()}
+        return Screened(suspects, lanes, verified, checked, foreign=len(ids) - len(cores))
 
     async def filed(self, index: bytes, ids: Sequence[bytes]) -> set[bytes]:
         """Do these members of `index` belong there, and in `all_executions`?"""
@@ -79,8 +82,8 @@ class Screen:
             return set()
         return {id for id, listed in zip(ids, flags, strict=True) if not listed}
 
-    async def _cores(self, ids: Sequence[bytes], fields: Sequence[str]) -> dict[bytes, Core]:
-        replies = await self._read([("HMGET", self.keys.core(id), *fields) for id in ids])
+    async def _cores(self, ids: Sequence[bytes], fields: Sequence[bytes]) -> dict[bytes, Core]:
+        replies = await self._read([(b"HMGET", self.keys.core(id), *fields) for id in ids])
         return {
             id: Core(*reply) if type(reply) is list else _NO_CORE
             for id, reply in zip(ids, replies, strict=True)

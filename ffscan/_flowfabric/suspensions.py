@@ -45,7 +45,8 @@ class SuspensionTimeoutScanner(Tenancy):
 
     async def scan_partition(self, ctx: ScanContext) -> None:
         if isinstance(ctx._shared.backend, Client):
-            await drain(ctx, _Suspensions(ctx, self), batch=_BATCH, rate=self.rate)
+            index = ctx._shared.memo.get(ctx.partition, lambda: _Suspensions(ctx, self))
+            await drain(ctx, index, batch=_BATCH, rate=self.rate)
         elif ctx.partition == WHOLE:
             await SuspensionRows(ctx, self).check_bounds()
         else:

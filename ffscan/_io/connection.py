@@ -17,6 +17,7 @@ import trio
 from ffscan._errors import AccessError, ConfigError, Error
 from ffscan._io import faults
 from ffscan._io.endpoint import Endpoint, split_address
+from ffscan._tasks import acquire, in_thread
 
 Command = Sequence[bytes | str | int | float]
 
@@ -56,23 +57,19 @@ class Connection:
 
         Cancelling hangs up, which ends the thread at once. The commands may still run.
         """
-        async with self._turn:
+        await acquire(self._turn)
+        try:
             if self._link is None or self._link.has_gone_stale():
                 self.close()
                 self._link = _Link(self._endpoint, self.address)
             link = self._link
-            try:
-                values = await trio.to_thread.run_sync(
-                    link.exchange, packed, count, abandon_on_cancel=True, limiter=link.thread
-                )
-            except BaseException:
-                self.close()
-                # A name lookup cannot be interrupted. That thread cleans up after itself.
-                with trio.move_on_after(0.25, shield=True):
-                    async with link.thread:
-                        pass
-                raise
-            return Replies(values, link.name)
+            work = functools.partial(link.exchange, packed, count)
+            return Replies(await in_thread(work, interrupt=self.close), link.name)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._turn.release()
 
     async def ask(self, *commands: Command) -> Replies:
         return await self.exchange(b"".join(pack(commands)), len(commands))
@@ -95,7 +92,6 @@ class _Link(redis.Connection):
             db=endpoint.db, protocol=2, driver_info=None, socket_timeout=endpoint.timeout
         )  # type: ignore[no-untyped-call]
         self.name = SOCKET_MARK + uuid.uuid4().hex
-        self.thread = trio.CapacityLimiter(1)
         self._endpoint, self._address = endpoint, address
         self._replies = hiredis.Reader(
             replyError=functools.partial(faults.from_reply, address), notEnoughData=...

@@ -11,6 +11,7 @@ from ffscan._errors import NodeError, ServerError
 from ffscan._io.connection import Command, Connection, Replies
 from ffscan._io.endpoint import Endpoint
 from ffscan._io.replies import expect, parse_node, standalone_node
+from ffscan._tasks import acquire
 from ffscan.state import Node
 
 _MAX_AT_ONCE = 64
@@ -44,8 +45,11 @@ class Nodes:
         if address not in self._connections:
             self._connections[address] = Connection(self.endpoint, address)
         connection = self._connections[address]
-        async with self._room:
+        await acquire(self._room)
+        try:
             return await connection.ask(*commands)
+        finally:
+            self._room.release()
 
     async def witnessed(
         self, address: str, commands: Sequence[Command] = (), *, replication: bool = False

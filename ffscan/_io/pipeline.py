@@ -51,7 +51,8 @@ class Pipeline:
 
         parcel.waiter = trio.lowlevel.current_task()
         self._queue.append(parcel)
-        self._work.unpark_all()
+        if self._work:
+            self._work.unpark()
         await trio.lowlevel.wait_task_rescheduled(withdraw)
 
     async def run(self) -> None:

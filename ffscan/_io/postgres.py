@@ -1,6 +1,7 @@
 """A few psycopg connections, worked from threads."""
 
 import contextlib
+import functools
 import os
 import re
 import selectors
@@ -18,6 +19,7 @@ from ffscan._errors import AccessError, ConfigError, Error, NodeError, ServerErr
 from ffscan._io.credentials import PASSWORD_VARIABLE, Access, Credentials
 from ffscan._io.endpoint import split_userinfo
 from ffscan._io.faults import LOST, UNREACHABLE
+from ffscan._tasks import in_thread
 from ffscan._text import printable
 
 T = TypeVar("T")
@@ -143,7 +145,7 @@ class Database:
             if reusable:
                 self._idle.append(session)
             else:
-                await session.abandon()
+                session.abandon()
         name = self._endpoint.name
         raise NodeError(
             f"{name} did not answer in {_TIMEOUT:g} s; check its load", code=LOST, node=name
@@ -158,33 +160,27 @@ class _Session:
     def __init__(self, endpoint: PostgresEndpoint) -> None:
         self._endpoint = endpoint
         self._connection: psycopg.Connection[Any] | None = None
-        self._thread = trio.CapacityLimiter(1)
-        self._guard = threading.Lock()  # for closing, and for the two below
+        self._guard = threading.Lock()  # so that a connection is not closed while it is interrupted
         self._working = self._abandoned = False
 
     async def run(self, steps: Callable[[Query], T]) -> T:
-        return await trio.to_thread.run_sync(
-            self._run, steps, abandon_on_cancel=True, limiter=self._thread
-        )
+        # Asking the server to cancel blocks, so that takes a thread too.
+        interrupt = threading.Thread(target=self._interrupt, daemon=True).start
+        return await in_thread(functools.partial(self._run, steps), interrupt=interrupt, grace=1)
 
-    async def abandon(self) -> None:
-        with self._guard:
-            self._abandoned = True
-            if not self._working:
+    def abandon(self) -> None:
+        """Close the connection, now or when its thread ends."""
+        self._abandoned = True
+        if not self._working:
+            with self._guard:
                 self.close()
-                return
-        with trio.move_on_after(1, shield=True):
-            await trio.to_thread.run_sync(
-                self._interrupt, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
-            )
-            async with self._thread:
-                pass
 
     def close(self) -> None:
         if self._connection:
             self._connection.close()
 
     def _interrupt(self) -> None:
+        self._abandoned = True
         with self._guard, contextlib.suppress(psycopg.Error, OSError):
             if self._connection:
                 with contextlib.suppress(psycopg.Error):

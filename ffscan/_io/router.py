@@ -1,6 +1,7 @@
 """Getting keyed commands to the node that owns their slot, through redirects and failovers."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from ffscan._text import printable
 from ffscan.state import key_slot
 
 _ASKING, _MULTI, _EXEC = pack([("ASKING",), ("MULTI",), ("EXEC",)])
+_slot = functools.lru_cache(maxsize=4096)(key_slot)  # Scanners use the same few keys all the time.
 _PLAIN = frozenset([bytes, list, int, type(None)])
 
 
@@ -60,14 +62,14 @@ class Router:
         self._routes: dict[int, str] = {}
         self._routed_by: View | None = None
         self._outages: dict[str, tuple[float, float]] = {}
-        self._doubt = trio.Event()
+        self._doubt, self._closed = trio.Event(), False
         nursery.start_soon(self._keep_routes_fresh)
 
     def address(self, key: bytes) -> str:
         """Where commands for `key` are sent at present."""
         if self._routed_by is not self._discovery.view:
             self._routed_by, self._routes = self._discovery.view, {}
-        slot = key_slot(key)
+        slot = _slot(key)
         if slot not in self._routes:
             self._routes[slot] = self._routed_by.owner(slot)
         return self._routes[slot]
@@ -76,12 +78,17 @@ class Router:
         """Pipeline commands that all belong to the slot of `key`."""
         if not commands:
             return Answer([])
-        return await self._see_through(key, pack(commands), 1, clock)
+        units = pack(commands)
+        answer = await self._hop(self.address(key), units, 1, clock)
+        if _PLAIN.issuperset(map(type, answer.values)):
+            return answer
+        return await self._see_through(answer, key, units, 1, clock)
 
     async def transact(self, key: bytes, commands: Sequence[Command]) -> Answer:
         """Like `send`, in one MULTI. Raises what keeps the transaction from running."""
-        unit = b"".join([_MULTI, *pack(commands), _EXEC])
-        answer = await self._see_through(key, [unit], len(commands) + 2, False)
+        units, width = [b"".join([_MULTI, *pack(commands), _EXEC])], len(commands) + 2
+        answer = await self._hop(self.address(key), units, width, False)
+        answer = await self._see_through(answer, key, units, width, False)
         return Answer(expect(answer.values[0], list), answer.socket)
 
     async def evaluate(self, key: bytes, script: bytes, calls: Sequence[Command]) -> Answer:
@@ -100,10 +107,10 @@ class Router:
                 answer.values[i] = value
         return answer
 
-    async def _see_through(self, key: bytes, units: list[bytes], width: int, clock: bool) -> Answer:
-        answer = await self._hop(self.address(key), units, width, clock)
-        if _PLAIN.issuperset(map(type, answer.values)):
-            return answer
+    async def _see_through(
+        self, answer: Answer, key: bytes, units: list[bytes], width: int, clock: bool
+    ) -> Answer:
+        """Follow up on refusals. A unit is a command, or a transaction with `width` replies."""
 
         async def again(indexes: list[int], address: str, *, asking: bool = False) -> None:
             hop = await self._hop(address, [units[i] for i in indexes], width, clock, asking)
@@ -147,13 +154,13 @@ class Router:
     ) -> Answer:
         if asking:
             units, width = [_ASKING + unit for unit in units], width + 1
+        if self._closed:
+            await trio.lowlevel.checkpoint()
+            raise Error("the client is closed; use it inside its `async with` block")
         if address not in self._pipelines:
             self._pipelines[address] = Pipeline(Connection(self._endpoint, address))
             self._nursery.start_soon(self._pipelines[address].run)
         parcel = Parcel(b"".join(units), len(units) * width, clock)
-        if self._nursery.cancel_scope.cancel_called:
-            await trio.lowlevel.checkpoint()
-            raise Error("the client is closed; use it inside its `async with` block")
         await self._pipelines[address].deliver(parcel)
         values = parcel.values
         if width > 1:
@@ -169,13 +176,16 @@ class Router:
         return self._endpoint.locate(host, redirect.port)
 
     async def _keep_routes_fresh(self) -> None:
-        while True:
-            await self._doubt.wait()
-            self._doubt = trio.Event()
-            started = trio.current_time()
-            with contextlib.suppress(Error):  # The commands that are waiting report their own.
-                await self._discovery.survey()
-            await trio.sleep(back_off(5) + min(1, 4 * (trio.current_time() - started)))
+        try:
+            while True:
+                await self._doubt.wait()
+                self._doubt = trio.Event()
+                started = trio.current_time()
+                with contextlib.suppress(Error):  # The commands that are waiting report their own.
+                    await self._discovery.survey()
+                await trio.sleep(back_off(5) + min(1, 4 * (trio.current_time() - started)))
+        finally:
+            self._closed = True
 
 
 def _code(value: Any) -> str:

@@ -67,14 +67,14 @@ async def drain(ctx: ScanContext, index: Index, *, batch: int, rate: float | Non
                 return
             sweep = begin(sweep, ctx.cycle, due.now_ms)
         epoch = trio.current_time() - due.now_ms / 1000
-        if ahead := ours_among(sweep, due, due.count):
+        if ahead := ours_among(sweep, due, due.total):
             ctx._backlog = _backlog(sweep, epoch, index.unit_ms, ahead, due.entries[0].score)
         with ctx._overtime():
             verdicts = await _judge(ctx, index, sweep, due.entries, pace)
             # Rest counts from now: a handler that hung may have taken many ticks to fail.
             sweep = advance(sweep, due, verdicts, ctx._shared.tick, ctx.partition)
             ctx.record(_result(ctx, due.entries, verdicts), position=sweep)
-        ahead = 0 if due.last else ours_among(sweep, due, max(0, due.count - len(verdicts)))
+        ahead = 0 if due.last else ours_among(sweep, due, max(0, due.total - len(verdicts)))
         ctx._backlog = _backlog(
             sweep, epoch, index.unit_ms, ahead, due.entries[-1].score if ahead else None
         )

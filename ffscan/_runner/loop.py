@@ -135,8 +135,9 @@ class _Loop:
     async def _cover(self, ctx: ScanContext) -> None:
         while True:
             before = ctx.position
-            with trio.move_on_after(self._timeout) as ctx._deadline:
-                ctx.record(await self._scanner.scan_partition(ctx))
+            with trio.CancelScope(deadline=trio.current_time() + self._timeout) as ctx._deadline:
+                if (result := await self._scanner.scan_partition(ctx)) is not None:
+                    ctx.record(result)
                 return
             if ctx.position == before:
                 raise TimeoutError(f"no progress in {self._timeout:g} s, the timeout for a pass")

@@ -40,7 +40,7 @@ class SortedSet:
             cutoff_ms if sweep.cutoff_ms is None else now_ms,
             last=len(due) <= limit and (len(rows) < size or len(due) < len(fresh)),
             rank=rank,
-            count=max(len(due), total - rank) if due else 0,
+            total=max(len(due), total - rank) if due else 0,
             mixed=not self._all_ours,
             node=self.router.address(self.key),
         )
@@ -58,8 +58,13 @@ class SortedSet:
         if cutoff is not None:
             commands.append(("ZCOUNT", self.key, "-inf", cutoff))
         answer = await self.router.send(self.key, commands, clock=True)
-        if getattr(answer.values[0], "code", "") == "WRONGTYPE":
-            raise ServerError(f"{printable(self.key)} is not a sorted set", code="WRONGTYPE")
-        flat, *total = answer.checked()
+        try:
+            flat, *total = answer.checked()
+        except ServerError as error:
+            if error.code != "WRONGTYPE":
+                raise
+            raise ServerError(
+                f"{printable(self.key)} is not a sorted set", code=error.code
+            ) from None
         rows = list(map(Entry, map(float, expect(flat, list)[1::2]), flat[::2]))
         return rows, answer.now_ms, sum(total)

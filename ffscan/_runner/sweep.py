@@ -66,8 +66,7 @@ def blame(error: Exception) -> Verdict:
     return Verdict("error", Fate.FAILED, describe(error))
 
 
-@attrs.frozen
-class Due:
+class Due(NamedTuple):
     """The next entries that a sweep has to deal with."""
 
     entries: Sequence[Entry]
@@ -76,10 +75,10 @@ class Due:
     last: bool
     rank: int = 0
     """How many entries lie before these, for an index that is read by rank."""
-    count: int = 0
+    total: int = 0
     """How many are due from here on."""
     mixed: bool = False
-    """Whether `count` may include other tenants' entries."""
+    """Whether `total` may include other tenants' entries."""
     node: str = ""
     """The address that served them."""
 

@@ -42,7 +42,8 @@ from ffscan.state._rule import absorb
 
 log = logging.getLogger("ffscan")
 
-DEFAULT_COUNT = 4000
+DEFAULT_COUNT = 8000
+"""A page of this size holds a server for a millisecond or two."""
 _NODES_PER_COUNT = 100
 """The witness grows with the cluster, so the default page does too, from this many nodes on."""
 _MAX_SOCKETS = 5

@@ -79,13 +79,23 @@ def compare(stack, size):
         for ours in list(scans)[2:]:
             print_ratio(times, ours, "redis-py", "valkey-glide")
         if route == "loopback":
-            first = cluster.primaries[0]
-            first.call("CONFIG", "RESETSTAT")
             as_a_neighbour(cluster, contenders["ffscan, defaults"])
-            for command in "scan", "cluster|nodes", "cluster|info":
-                stats = first.info("commandstats", f"cmdstat_{command}")
-                print(f"  {command}: {stats.split('usec_per_call=')[1].split(',')[0]} us a call")
-            print(f"  CLUSTER NODES: {len(first.call('CLUSTER', 'NODES'))} bytes")
+            costs_on_the_server(cluster.primaries[0])
+
+
+def costs_on_the_server(server):
+    """One command at a time, so that no other process competes for the server's core."""
+    scans = [("SCAN", 0, "COUNT", count) for count in (1000, 4000, 8000, 16_000)]
+    for command in *scans, ("CLUSTER", "NODES"), ("CLUSTER", "INFO"), ("INFO", "server"):
+        server.call("CONFIG", "RESETSTAT")
+        for slot in range(0, 2000, 100):
+            reply = server.call(*(("SCAN", slot, *command[2:]) if command in scans else command))
+        stats = server.info(
+            "commandstats", "cmdstat_" + "|".join(command[: 1 + (command[0] == "CLUSTER")]).lower()
+        )
+        microseconds = float(stats.split("usec_per_call=")[1].split(",")[0])
+        size = "" if command in scans else f", {len(reply)} bytes"
+        print(" ", *command, f"takes {microseconds:.0f} us{size}")
 
 
 three_primaries = functools.partial(compare, size=3)

@@ -62,7 +62,7 @@ class SuspensionRows:
             [Entry(timeout, str(id).encode()) for timeout, id, _ in rows[:limit]],
             rows[0][2] if rows and sweep.cutoff_ms else now_ms,
             last=len(rows) <= limit,
-            count=max(len(rows), counts.ours - sweep.seen) if rows else 0,
+            total=max(len(rows), counts.ours - sweep.seen) if rows else 0,
         )
 
     async def act(self, entries: Sequence[Entry]) -> list[Verdict]:
