@@ -1,11 +1,12 @@
 """Reading what is due from a sorted set of deadlines."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ffscan._errors import ServerError
 from ffscan._io.connection import Command
 from ffscan._io.replies import expect
-from ffscan._io.router import Router
+from ffscan._io.router import Answer, Router
 from ffscan._runner.sweep import Due, Entry, Sweep, seek
 from ffscan._text import printable
 
@@ -15,12 +16,15 @@ class SortedSet:
 
     def __init__(self, router: Router, key: bytes, *, unit_ms: int, all_ours: bool = True) -> None:
         self.router, self.key, self.unit_ms, self._all_ours = router, key, unit_ms, all_ours
+        self._peek = [(b"ZRANGE", key, b"0", b"0", b"WITHSCORES")]
 
     async def fetch(self, sweep: Sweep, limit: int) -> Due:
         cutoff_ms = sweep.cutoff_ms
         if cutoff_ms is None:
-            head, cutoff_ms, _ = await self._read(0, 1, None)
-            if not head or head[0].score * self.unit_ms > cutoff_ms:
+            # Most cycles end here, so this reads one entry and builds nothing.
+            answer = await self.router.send(self.key, self._peek, clock=True)
+            head, cutoff_ms = self._checked(answer)[0], answer.now_ms
+            if not head or float(head[1]) * self.unit_ms > cutoff_ms:
                 return Due((), cutoff_ms, last=True)
         cutoff = cutoff_ms / self.unit_ms
         rank, size = max(0, sweep.rank - 1), max(limit, 50) + 1
@@ -51,20 +55,25 @@ class SortedSet:
         (scores,) = (await self.router.send(self.key, [command])).checked()
         return [s is not None and float(s) == e.score for e, s in zip(entries, scores, strict=True)]
 
-    async def _read(
-        self, rank: int, size: int, cutoff: float | None
-    ) -> tuple[list[Entry], int, int]:
-        commands: list[Command] = [("ZRANGE", self.key, rank, rank + size - 1, "WITHSCORES")]
-        if cutoff is not None:
-            commands.append(("ZCOUNT", self.key, "-inf", cutoff))
+    async def _read(self, rank: int, size: int, cutoff: float) -> tuple[list[Entry], int, int]:
+        commands: list[Command] = [
+            ("ZRANGE", self.key, rank, rank + size - 1, "WITHSCORES"),
+            ("ZCOUNT", self.key, "-inf", cutoff),
+        ]
         answer = await self.router.send(self.key, commands, clock=True)
+        flat, total = self._checked(answer)
+        return (
+            list(map(Entry, map(float, expect(flat, list)[1::2]), flat[::2])),
+            answer.now_ms,
+            total,
+        )
+
+    def _checked(self, answer: Answer) -> list[Any]:
         try:
-            flat, *total = answer.checked()
+            return answer.checked()
         except ServerError as error:
             if error.code != "WRONGTYPE":
                 raise
             raise ServerError(
                 f"{printable(self.key)} is not a sorted set", code=error.code
             ) from None
-        rows = list(map(Entry, map(float, expect(flat, list)[1::2]), flat[::2]))
-        return rows, answer.now_ms, sum(total)

@@ -1,6 +1,7 @@
 """Hash slots: which one a key lives in, and sets of them."""
 
 import binascii
+import functools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -97,7 +98,7 @@ class Slots:
     skipped: SlotSet = NO_SLOTS
     """Slots that were given up because nobody served them."""
 
-    @property
+    @functools.cached_property
     def remaining(self) -> SlotSet:
         return ALL_SLOTS - self.done - self.skipped
 
