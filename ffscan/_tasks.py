@@ -1,4 +1,4 @@
-"""Trio helpers that several rooms share."""
+"""Helpers for Trio tasks and threads."""
 
 import contextlib
 import random
@@ -8,7 +8,7 @@ from typing import TypeVar
 import outcome
 import trio
 
-from ffscan._errors import Error
+from ffscan._errors import Error, NodeError
 
 T = TypeVar("T")
 
@@ -66,6 +66,34 @@ async def for_each(
                 nursery.start_soon(worker)
     if errors:
         raise errors[0]
+
+
+class Turns:
+    """Lets a few tasks at a time work on one server.
+
+    When that many have met a `NodeError` in a row, those in the queue get it too. They would
+    only wait out the same timeout, a few at a time.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size, self._room = size, trio.Semaphore(size)
+        self._misses = 0
+        self._outage: NodeError | None = None
+
+    @contextlib.asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        earlier = self._outage
+        async with self._room:
+            if self._outage and self._outage is not earlier:
+                raise self._outage.with_traceback(None)
+            try:
+                yield
+            except NodeError as error:
+                self._misses += 1
+                if self._misses >= self._size:
+                    self._outage = error
+                raise
+            self._misses = 0
 
 
 async def acquire(lock: trio.StrictFIFOLock | trio.Semaphore) -> None:

@@ -1,7 +1,10 @@
-"""Text that is safe to show to people."""
+"""Talking to people: the logger, and text that is safe to show."""
 
 import difflib
+import logging
 from collections.abc import Iterable
+
+log = logging.getLogger("ffscan")
 
 
 def printable(text: str | bytes) -> str:

@@ -36,7 +36,11 @@ _MEANINGS = {
 @click.command()
 @click.option("--repair", is_flag=True, help="Fix what is found.")
 @click.option(
-    "--max-repairs", type=int, default=1000, show_default=True, help="Stop repairing after so many."
+    "--max-repairs",
+    type=int,
+    default=IndexReconciler().max_repairs,
+    show_default=True,
+    help="Stop repairing after so many.",
 )
 @click.option("--format", "style", type=click.Choice(["table", "jsonl"], False), default="table")
 @options.flowfabric
@@ -55,7 +59,7 @@ def check(
     # What the runner would log about the cycle is this command's output.
     log_to_stderr().addFilter(lambda record: not hasattr(record, "scanner"))
     scanner = IndexReconciler(
-        repair=repair,
+        repair=repair or bool(dry_run),
         max_repairs=max_repairs,
         scan_keyspace=True,
         namespace=namespace,
@@ -82,7 +86,7 @@ def check(
             say(f"error: found no data: not one execution{whose}; check the URL and the options")
             return Status.FAILED
         if not report.no_data:
-            say(_closing_line(report, repair))
+            say(_closing_line(report, scanner.repair))
         return status_of(summary)
 
     return run_until_signal(work)

@@ -8,9 +8,7 @@ import select
 import sys
 import traceback
 
-from ffscan._text import printable
-
-log = logging.getLogger("ffscan")
+from ffscan._text import log, printable
 
 _FD = 2
 _MAX_MESSAGE = 1500

@@ -7,11 +7,12 @@ import sys
 import click
 
 from ffscan._cli.check import check
-from ffscan._cli.logs import log, log_to_stderr
+from ffscan._cli.logs import log_to_stderr
 from ffscan._cli.run import run
 from ffscan._cli.scan import scan
 from ffscan._cli.status import Status
 from ffscan._errors import ConfigError, Error, describe
+from ffscan._text import log
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})

@@ -18,7 +18,7 @@ from ffscan._errors import ScanError, describe
 from ffscan._io.client import PATIENCE, open_client
 from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._scan.driver import open_scan
-from ffscan._scan.session import Options
+from ffscan._scan.options import Options
 from ffscan._service.settings import require_url
 from ffscan._tasks import background
 from ffscan._text import plural

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from ffscan._errors import Error
+from ffscan._text import install_hint
 
 
 def find_server() -> Path:
@@ -28,7 +29,7 @@ def fetch(spec: str, program: str, cache: Path | None = None) -> Path:
     if not all(map(importlib.util.find_spec, ("platformdirs", "rattler"))):
         raise Error(
             f"found no usable {program}; put one on PATH, or let ffscan fetch it: "
-            'run pip install ".[demo]" in a clone of ffscan'
+            + install_hint("demo")
         )
     import platformdirs
 

@@ -1,7 +1,6 @@
 """Walking one partition both ways: from `all_executions` to the indexes, and back."""
 
 import contextlib
-import itertools
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 
 import attrs
@@ -15,12 +14,12 @@ from ffscan._flowfabric.rules import Problem
 from ffscan._flowfabric.screening import Screen
 from ffscan._io.connection import Command
 from ffscan._io.replies import parse_page
-from ffscan._tasks import for_each
+from ffscan._tasks import Turns, for_each
 
 _PAGE = 200
 _PAGES_PER_NODE = 8
-_SKIMMED = 1000
-"""The most members of small indexes that are fetched in one trip."""
+_SMALL, _SMALL_AT_ONCE = 150, 20
+"""An index with up to so many members comes in one page, and so many go in one trip."""
 _AT_ONCE = 20
 """Suspects of one partition that are examined at the same time."""
 _RETENTION_WAIT = 1.0
@@ -49,7 +48,7 @@ class Walk:
 
 def _digest(ids: Iterable[bytes]) -> int:
     """Equal for equal sets, however they are split into pages. Hashes have 64 random bits."""
-    return sum(map(hash, ids))
+    return sum(map(hash, zip(ids, strict=True)))  # In a tuple, as the empty id hashes to 0.
 
 
 def _skim(walk: Walk, ids: list[bytes], cursor: str, socket: str) -> Walk:
@@ -92,21 +91,19 @@ class Audit:
         indexes = [lane_index(lane, kind) for lane in lanes for kind in rules.LANE_KINDS]
         commands = [("ZCARD", self._keys.index(index)) for index in indexes]
         sizes = (await self._router.send(self._keys.tag, commands)).checked(NodeError)
-        queue = tuple(itertools.compress(indexes, sizes))  # An error is no 0, so it is kept.
+        filled = {index: size for index, size in zip(indexes, sizes, strict=True) if size}
 
-        # Most indexes are small and healthy, and many of those are dealt with in one trip.
-        counts = [size if isinstance(size, int) else _SKIMMED + 1 for size in sizes if size]
-        small = [
-            i for i, n in zip(queue, itertools.accumulate(counts), strict=True) if n <= _SKIMMED
-        ]
-        async with self._turn(sum(counts[: len(small)])):
+        # Most indexes are small and healthy, and those are dealt with together.
+        sized = {index: size for index, size in filled.items() if isinstance(size, int)}
+        small = [i for i in sized if sized[i] <= _SMALL and i in walk.verified][:_SMALL_AT_ONCE]
+        async with self._turn(sum(sized[index] for index in small)):
             pages = await self._router.send(self._keys.tag, [self._page(i, "0") for i in small])
             settled = {
                 index
                 for index, (cursor, items) in zip(small, map(parse_page, pages.values), strict=True)
                 if cursor == "0" and _digest(items[::2]) == walk.verified.get(index)
             }
-        queue = tuple(index for index in queue if index not in settled)
+        queue = tuple(index for index in filled if index not in settled)
         return attrs.evolve(walk, queue=queue, lanes=walk.lanes.union(lanes))
 
     async def _turn_page(self, walk: Walk) -> Walk:
@@ -151,11 +148,11 @@ class Audit:
 
     @contextlib.asynccontextmanager
     async def _turn(self, size: int) -> AsyncIterator[None]:
-        """Bound the memory of all partitions' pages. Waiting for a turn is not hanging."""
+        """Bound how many pages' cores are in memory. Waiting for a turn is not hanging."""
         node = self._router.address(self._keys.tag)
-        turns = self._ctx._shared.memo.get((Audit, node), lambda: trio.Semaphore(_PAGES_PER_NODE))
+        turns = self._ctx._shared.memo.get((Audit, node), lambda: Turns(_PAGES_PER_NODE))
         with self._ctx._overtime():
-            async with turns if size > _PAGE // 10 else contextlib.nullcontext():
+            async with turns.take() if size > _PAGE // 10 else contextlib.nullcontext():
                 yield
 
     async def _examine(

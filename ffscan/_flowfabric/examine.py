@@ -1,7 +1,6 @@
 """The close look at a suspect: one atomic read, the findings that follow, and their repair."""
 
 import importlib.resources
-import logging
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -15,9 +14,7 @@ from ffscan._flowfabric.tenancy import Tenancy
 from ffscan._io.connection import Command
 from ffscan._runner.context import ScanContext
 from ffscan._runner.results import Finding, Planned, ScanResult
-from ffscan._text import printable
-
-log = logging.getLogger("ffscan")
+from ffscan._text import log, printable
 
 _SCRIPT = importlib.resources.files(__package__).joinpath("repair.lua").read_bytes()
 _TRIES = 10

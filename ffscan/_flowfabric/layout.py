@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import re
 
 import attrs
@@ -11,9 +10,7 @@ from ffscan._errors import ConfigError, Error, NoDataError, NodeError, ServerErr
 from ffscan._io.client import Client
 from ffscan._runner.context import MAX_PARTITIONS
 from ffscan._tasks import open_nursery
-from ffscan._text import printable
-
-log = logging.getLogger("ffscan")
+from ffscan._text import log, printable
 
 DEFAULT_PARTITIONS = 256
 DEFAULT_LANE = b"default"

@@ -15,11 +15,12 @@ from ffscan._flowfabric.examine import Examiner, Ledger
 from ffscan._flowfabric.layout import DEFAULT_LANE, LANES_KEY, Layout
 from ffscan._flowfabric.rules import LANE_KINDS
 from ffscan._flowfabric.tenancy import Tenancy
-from ffscan._runner.context import WHOLE, ScanContext, check_interval
-from ffscan._runner.journal import log
+from ffscan._runner.context import ScanContext, check_interval
 from ffscan._runner.results import Finding, ScanResult
+from ffscan._runner.shared import WHOLE
 from ffscan._scan.driver import scan
 from ffscan._tasks import for_each
+from ffscan._text import log
 
 _AT_ONCE = 64
 

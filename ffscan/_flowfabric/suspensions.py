@@ -15,8 +15,9 @@ from ffscan._flowfabric.layout import SUSPENSION_TIMEOUT, Keys
 from ffscan._flowfabric.postgres.index import SuspensionRows
 from ffscan._flowfabric.tenancy import Tenancy
 from ffscan._io.client import Client
-from ffscan._runner.context import WHOLE, ScanContext, check_interval
+from ffscan._runner.context import ScanContext, check_interval
 from ffscan._runner.deadline import drain
+from ffscan._runner.shared import WHOLE
 from ffscan._runner.sorted_set import SortedSet
 from ffscan._runner.sweep import GONE, Entry, Fate, Verdict
 

@@ -11,7 +11,8 @@ from ffscan._io.credentials import Access
 from ffscan._io.discovery import Discovery
 from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._io.nodes import Nodes
-from ffscan._io.router import Answer, Router
+from ffscan._io.replies import checked
+from ffscan._io.router import Router
 from ffscan._tasks import background, open_nursery
 from ffscan.state import key_slot
 
@@ -68,7 +69,7 @@ class Client:
         async with open_nursery() as nursery:
             for group in groups.values():
                 nursery.start_soon(send, group)
-        return Answer(values).checked()
+        return checked(values)
 
     async def eval(
         self, script: bytes | str, keys: Sequence[bytes | str] = (), args: Command = ()

@@ -1,8 +1,7 @@
 """Finding out what is behind a URL, and hearing from every node of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-import attrs
 import trio
 
 from ffscan._errors import AccessError, NodeError, ServerError
@@ -10,45 +9,9 @@ from ffscan._io.faults import LOST, UNREACHABLE
 from ffscan._io.greeting import introduce
 from ffscan._io.nodes import Nodes
 from ffscan._io.replies import Peer, last_heard, parse_peers
+from ffscan._io.view import Absentee, View
 from ffscan._tasks import open_nursery
-from ffscan.state import Node, SlotSet, Topology
-
-
-@attrs.frozen
-class Absentee:
-    """A node that is listed, and did not answer."""
-
-    peer: Peer
-    error: NodeError
-
-
-@attrs.frozen
-class View:
-    topology: Topology
-    absent: Mapping[str, Absentee] = attrs.field(factory=dict)
-
-    @property
-    def covered(self) -> SlotSet:
-        """The slots that can be read without any absent node."""
-        return (
-            self.topology.claimed - self.topology.astray if self.absent else self.topology.claimed
-        )
-
-    def awaited(self, *, hopeless_too: bool) -> SlotSet:
-        """What absent primaries may hold. Hopeless is one that has failed and has no replica."""
-        return SlotSet.union(
-            each.peer.slots | self.topology.astray
-            for id, each in self.absent.items()
-            if hopeless_too or "fail" not in each.peer.flags or self.topology.replicas(id)
-        )
-
-    def owner(self, slot: int) -> str:
-        """The best address to try for `slot`."""
-        owners = [node for node in self.topology.primaries if slot in node.owned]
-        if owners:
-            return max(owners, key=lambda node: (node.ok, node.epoch)).address
-        away = (each.error.node for each in self.absent.values() if slot in each.peer.slots)
-        return next(filter(None, away), self.topology.nodes[0].address)
+from ffscan.state import Node, Topology
 
 
 class Discovery:

@@ -1,12 +1,9 @@
 """Telling a cluster from a standalone server or a proxy. A shard must never pass for the whole."""
 
-import logging
-
 from ffscan._errors import AccessError, ConfigError, NodeError
 from ffscan._io.nodes import Nodes
 from ffscan._io.replies import expect, info_field
-
-log = logging.getLogger("ffscan")
+from ffscan._text import log
 
 
 async def introduce(nodes: Nodes, seed: str) -> bytes | None:

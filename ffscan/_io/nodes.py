@@ -10,7 +10,7 @@ import trio
 from ffscan._errors import NodeError, ServerError
 from ffscan._io.connection import Command, Connection, Replies
 from ffscan._io.endpoint import Endpoint
-from ffscan._io.replies import expect, parse_node, standalone_node
+from ffscan._io.replies import checked, expect, parse_node, standalone_node
 from ffscan._tasks import acquire
 from ffscan.state import Node
 
@@ -86,7 +86,7 @@ class Nodes:
     ) -> Witnessed:
         replies = await self.ask(address, *commands, *info)
         about = expect(replies.values.pop(), bytes) if info else b""
-        return Witnessed(_checked(replies.values), standalone_node(address, replies.socket, about))
+        return Witnessed(checked(replies.values), standalone_node(address, replies.socket, about))
 
     async def _in_transaction(
         self, address: str, commands: Sequence[Command], info: list[Command]
@@ -100,7 +100,7 @@ class Nodes:
     ) -> Witnessed:
         """Redis 7.0 queues nothing when it is out of memory, so the witness goes on both sides."""
         replies = await self.ask(address, _NODES, *commands, _NODES, _HEALTH, *info)
-        listing, *values = _checked(replies.values)
+        listing, *values = checked(replies.values)
         result = _split(address, replies.socket, values, len(commands))
         before = _split(address, replies.socket, [listing, *values[len(commands) + 1 :]], 0)
         return attrs.evolve(result, witness=before.witness.until(result.witness))
@@ -109,14 +109,7 @@ class Nodes:
 def _split(address: str, socket: str, values: list[Any], count: int) -> Witnessed:
     listing, health, *info = (expect(value, bytes) for value in values[count:])
     witness = parse_node(address, socket, listing, health, b"".join(info))
-    return Witnessed(_checked(values[:count]), witness, listing)
-
-
-def _checked(values: list[Any]) -> list[Any]:
-    for value in values:
-        if isinstance(value, ServerError):
-            raise value
-    return values
+    return Witnessed(checked(values[:count]), witness, listing)
 
 
 def _refuses_info(error: ServerError) -> bool:

@@ -13,6 +13,7 @@ from ffscan.state import ALL_SLOTS, Node, SlotSet
 
 T = TypeVar("T")
 
+_PLAIN = frozenset([bytes, list, int, type(None)])
 # id, address, flags, primary, (ping,) pong, epoch, (link,) slots
 _LINE = re.compile(rb"^(\w+) (\S+) (\S+) (\S+) -?\d+ (\d+) (\d+) \w+ ?(.*?)\r?$", re.MULTILINE)
 
@@ -37,6 +38,19 @@ def expect(reply: Any, kind: type[T]) -> T:
     if isinstance(reply, ServerError):
         raise reply
     raise _malformed(f"{type(reply).__name__} in place of {kind.__name__}")
+
+
+def checked(values: list[Any], kind: type[ServerError] = ServerError) -> list[Any]:
+    """The replies, unless one is an error of this kind, which is raised."""
+    if has_errors(values):
+        for value in values:
+            if isinstance(value, kind):
+                raise value.with_traceback(None)
+    return values
+
+
+def has_errors(values: list[Any]) -> bool:
+    return not _PLAIN.issuperset(map(type, values))
 
 
 def parse_page(reply: Any) -> tuple[str, list[bytes]]:

@@ -12,19 +12,19 @@ import trio
 
 from ffscan._errors import AccessError, Error, NodeError, ServerError
 from ffscan._io.connection import Command, Connection, pack
-from ffscan._io.discovery import Discovery, View
+from ffscan._io.discovery import Discovery
 from ffscan._io.endpoint import Endpoint, split_address
 from ffscan._io.faults import RETRYABLE, UNREACHABLE, Redirect
 from ffscan._io.nodes import transaction_outcome
 from ffscan._io.pipeline import Parcel, Pipeline
-from ffscan._io.replies import expect
+from ffscan._io.replies import checked, expect, has_errors
+from ffscan._io.view import View
 from ffscan._tasks import back_off
 from ffscan._text import printable
 from ffscan.state import key_slot
 
 _ASKING, _MULTI, _EXEC = pack([("ASKING",), ("MULTI",), ("EXEC",)])
 _slot = functools.lru_cache(maxsize=4096)(key_slot)  # Scanners use the same few keys all the time.
-_PLAIN = frozenset([bytes, list, int, type(None)])
 
 
 @attrs.define
@@ -42,12 +42,7 @@ class Answer:
         return int(seconds) * 1000 + int(microseconds) // 1000
 
     def checked(self, kind: type[ServerError] = ServerError) -> list[Any]:
-        """The values, unless one is an error of this kind, which is raised."""
-        if not _PLAIN.issuperset(map(type, self.values)):
-            for value in self.values:
-                if isinstance(value, kind):
-                    raise value.with_traceback(None)
-        return self.values
+        return checked(self.values, kind)
 
 
 class Router:
@@ -80,7 +75,7 @@ class Router:
             return Answer([])
         units = pack(commands)
         answer = await self._hop(self.address(key), units, 1, clock)
-        if _PLAIN.issuperset(map(type, answer.values)):
+        if not has_errors(answer.values):
             return answer
         return await self._see_through(answer, key, units, 1, clock)
 
@@ -128,7 +123,7 @@ class Router:
             retry = [i for i, fault in faults.items() if _is_passing(fault)]
             if not retry or (misses > 1 and trio.current_time() >= deadline):
                 break
-            if misses and all(self._is_long_gone(faults[i]) for i in retry):
+            if misses and all(self._note_outage(faults[i]) > self._patience for i in retry):
                 break
             moved = next((fault for fault in faults.values() if fault.code == "MOVED"), None)
             if isinstance(moved, Redirect):
@@ -140,14 +135,15 @@ class Router:
         answer.values = [_naming_key(value, key) for value in answer.values]
         return answer
 
-    def _is_long_gone(self, fault: NodeError) -> bool:
-        """Whether earlier commands have already waited for this node as long as one may."""
+    def _note_outage(self, fault: NodeError) -> float:
+        """Returns for how long commands have kept finding this node unreachable."""
+        if fault.code != UNREACHABLE:
+            return 0
         now = trio.current_time()
         since, last = self._outages.get(fault.node, (now, now))
-        if fault.code != UNREACHABLE:
-            return False
-        self._outages[fault.node] = (since := since if now - last < 1 else now), now
-        return now - since > self._patience
+        since = since if now - last < 1 else now
+        self._outages[fault.node] = since, now
+        return now - since
 
     async def _hop(
         self, address: str, units: list[bytes], width: int, clock: bool, asking: bool = False

@@ -1,15 +1,12 @@
 """Turning reports into log lines. Only news is logged, so an idle or unchanged run is quiet."""
 
 import collections
-import logging
 from collections.abc import Iterable
 
 from ffscan._errors import Error, NodeError, describe
-from ffscan._runner.context import WHOLE
 from ffscan._runner.results import Report
-from ffscan._text import plural, printable
-
-log = logging.getLogger("ffscan")
+from ffscan._runner.shared import WHOLE
+from ffscan._text import log, plural, printable
 
 _MAX_LINES = 20
 """Per report and kind of news. The report itself has everything."""

@@ -10,19 +10,12 @@ import trio
 from trio_util import periodic
 
 from ffscan._errors import AccessError, NoDataError, NodeError
-from ffscan._runner.context import (
-    WHOLE,
-    Countdown,
-    Memo,
-    Placement,
-    ScanContext,
-    Scanner,
-    Shared,
-    Tally,
-)
-from ffscan._runner.journal import Journal, log
+from ffscan._runner.context import ScanContext, Scanner
+from ffscan._runner.journal import Journal
 from ffscan._runner.results import Report, Summary, add_up, summarize
+from ffscan._runner.shared import WHOLE, Countdown, Memo, Placement, Shared, Tally
 from ffscan._tasks import background, open_nursery
+from ffscan._text import log
 
 _LOOK_AGAIN = 2.0
 """The most seconds between looks for a scanner's data, while there is none."""

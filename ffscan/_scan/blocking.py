@@ -1,7 +1,6 @@
 """The scan as a plain iterator, for code without Trio."""
 
 import contextlib
-import logging
 import queue
 import sys
 import threading
@@ -14,10 +13,10 @@ from ffscan._io.client import PATIENCE, open_client
 from ffscan._io.credentials import Access
 from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._scan.driver import open_scan
-from ffscan._scan.session import Options, Page
+from ffscan._scan.options import Options
+from ffscan._scan.session import Page
+from ffscan._text import log
 from ffscan.state import ScanState
-
-log = logging.getLogger("ffscan")
 
 
 def scan_keys(

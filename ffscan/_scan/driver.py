@@ -9,7 +9,8 @@ import trio
 
 from ffscan._errors import ConfigError
 from ffscan._io.client import Client
-from ffscan._scan.session import Options, Outcome, Page, Session, Tuning, lane_of
+from ffscan._scan.options import Options, Tuning
+from ffscan._scan.session import Outcome, Page, Session, lane_of
 from ffscan._tasks import background
 from ffscan.state import KeyFilter, Request, ScanState, Survey
 from ffscan.state._resume import require_filter

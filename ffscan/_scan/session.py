@@ -1,14 +1,10 @@
 """One scan at work: its state, what it knows of the cluster, and how long it has been stuck."""
 
 import collections
-import logging
-from typing import Literal, TypedDict
 
 import attrs
 import trio
 
-from ffscan import _checks
-from ffscan._checks import checked
 from ffscan._errors import (
     AccessError,
     Error,
@@ -18,11 +14,13 @@ from ffscan._errors import (
     StallError,
     UncoveredSlotsError,
 )
-from ffscan._io.client import PATIENCE, Client
+from ffscan._io.client import Client
 from ffscan._io.connection import SOCKET_MARK
-from ffscan._io.discovery import View
+from ffscan._io.view import View
 from ffscan._scan.observe import Observer
+from ffscan._scan.options import Options
 from ffscan._tasks import back_off
+from ffscan._text import log
 from ffscan.state import (
     Abandoned,
     Failed,
@@ -40,33 +38,9 @@ from ffscan.state import (
 from ffscan.state._resume import use_replicas
 from ffscan.state._rule import absorb
 
-log = logging.getLogger("ffscan")
-
-DEFAULT_COUNT = 8000
-"""A page of this size holds a server for a millisecond or two."""
-_NODES_PER_COUNT = 100
-"""The witness grows with the cluster, so the default page does too, from this many nodes on."""
 _MAX_SOCKETS = 5
 _GRACE = 1.5
 """Seconds to wait for a slot that has no owner to come back, in case it is changing hands."""
-
-
-class Tuning(TypedDict, total=False):
-    """The keyword arguments of `Options`, for signatures."""
-
-    count: int | None
-    allow_non_covered_slots: bool
-    read_from: Literal["primary", "replica"]
-    patience: float
-
-
-@attrs.frozen(kw_only=True)
-class Options:
-    count: int | None = checked(_checks.whole(1, 1_000_000), None)
-    allow_non_covered_slots: bool = checked(_checks.flag, False)
-    read_from: str = checked(_checks.one_of("primary", "replica"), "primary")
-    patience: float = checked(_checks.seconds, PATIENCE)
-    rate: float | None = checked(_checks.per_second, None)
 
 
 @attrs.frozen
@@ -128,7 +102,10 @@ class Session:
                     view = await self._client._discovery.survey()
                     return Outcome(request, Surveyed(request, view.topology), view)
                 case ScanPage():
-                    return Outcome(request, await self._observer.scan_page(request, self._count()))
+                    count = self._options.page_size(
+                        len(self._view.topology.nodes) if self._view else 1
+                    )
+                    return Outcome(request, await self._observer.scan_page(request, count))
                 case ReadSlots():
                     return Outcome(request, await self._observer.read_slots(request))
         except Error as error:
@@ -230,10 +207,6 @@ class Session:
             if down := [node.address for node in topology.primaries if not node.ok]:
                 return f"{down[0]} reports that the cluster is down"
         return str(self._trouble or "the nodes keep changing")
-
-    def _count(self) -> int:
-        size = len(self._view.topology.nodes) if self._view else 1
-        return self._options.count or DEFAULT_COUNT * max(1, size // _NODES_PER_COUNT)
 
 
 def _has_advanced(before: ScanState, after: ScanState, request: Request) -> bool:

@@ -21,7 +21,7 @@ from ffscan._runner.results import Report
 from ffscan._text import install_hint
 
 if TYPE_CHECKING:
-    from ffscan._io.postgres import PostgresEndpoint
+    from ffscan._io.postgres.endpoint import PostgresEndpoint
 
 
 def _is_shard(value: object) -> bool:
@@ -102,7 +102,7 @@ class Config:
         for scanner in self._scanners():
             _check_fits_postgres(scanner)
         try:
-            from ffscan._io.postgres import parse_postgres
+            from ffscan._io.postgres.endpoint import parse_postgres
         except ImportError:
             raise ConfigError(
                 f"a PostgreSQL URL needs psycopg; {install_hint('postgres')}"

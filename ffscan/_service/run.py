@@ -11,11 +11,12 @@ from ffscan._flowfabric.reconciler import IndexReconciler
 from ffscan._flowfabric.tenancy import Tenancy
 from ffscan._io.client import Client, open_client
 from ffscan._io.endpoint import Endpoint
-from ffscan._runner.context import Placement, Scanner
-from ffscan._runner.journal import log
+from ffscan._runner.context import Scanner
 from ffscan._runner.loop import Run, run_all
 from ffscan._runner.results import Summary
+from ffscan._runner.shared import Placement
 from ffscan._service.config import Config
+from ffscan._text import log
 
 # Seconds that a command waits out a fault before its partition is reported as failed. The next
 # tick is the real retry, so a run that may get no next tick waits longer.
@@ -63,7 +64,7 @@ async def _open_backend(
             yield client, functools.partial(_place, cfg, client)
         return
 
-    from ffscan._io.postgres import Database
+    from ffscan._io.postgres.database import Database
 
     with contextlib.closing(Database(endpoint)) as database:
         count = await count_partitions(database, cfg.partitions)

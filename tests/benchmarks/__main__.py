@@ -1,6 +1,7 @@
 """`nox -s bench`, or `nox -s bench -- scan audit` for some parts."""
 
 import contextlib
+import logging
 import os
 import platform
 import subprocess
@@ -24,6 +25,7 @@ PARTS = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - PARTS.keys():
         sys.exit(f"there is no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
+    logging.disable(logging.WARNING)
     server = subprocess.check_output([program(), "--version"], text=True).partition(" sha")[0]
     print(f"{server}, Python {platform.python_version()}, {os.cpu_count()} cores")
     for name in sys.argv[1:] or PARTS:

@@ -65,7 +65,7 @@ def race(contenders, *, rounds, prepare=lambda: None, check=lambda share: None, 
     """Run each contender once per round, in turn. Returns each one's seconds, round by round.
 
     A contender returns the share of the job that it did, which `check` verifies. One that would
-    take minutes stops early, and its time is scaled up.
+    take minutes stops early, and also returns its set-up time: the rest is scaled up.
     """
     times, costs = {name: [] for name in contenders}, {name: [] for name in contenders}
     for number in range(rounds):
@@ -73,8 +73,9 @@ def race(contenders, *, rounds, prepare=lambda: None, check=lambda share: None, 
             prepare()
             gc.collect()
             servers, client, started = cpu(), time.process_time(), time.perf_counter()
-            share = contenders[name]()
-            times[name].append((time.perf_counter() - started) / share)
+            result = contenders[name]()
+            share, setup = result if isinstance(result, tuple) else (result, 0)
+            times[name].append(setup + (time.perf_counter() - started - setup) / share)
             costs[name].append(((time.process_time() - client) / share, (cpu() - servers) / share))
             check(share)
     for name in contenders:
@@ -120,6 +121,6 @@ def as_a_neighbour(cluster, job):
     ours.send("stop")
     times, slow = ours.recv(), sum(everywhere(cluster, "SLOWLOG", "LEN"))
     neighbour.join()
-    print(
-        f"  neighbour's PING p99 {percentile(times, 0.99) * 1000:.1f} ms; {slow} over 50 ms logged"
-    )
+    p99, worst = percentile(times, 0.99) * 1000, max(times) * 1000
+    print(f"  neighbour's {len(times)} PINGs: p99 {p99:.1f} ms, worst {worst:.1f} ms")
+    print(f"  commands in the slow log at 50 ms: {slow}")

@@ -56,7 +56,7 @@ def with_coredis(stage, deliver, replicas):
 
 
 def with_clusterscan(stage, deliver, replicas):
-    """Valkey's own command, with redirects followed and errors retried."""
+    """Valkey's own command, with redirects followed and outages waited out."""
     by_port, server, cursor, asking = (
         {s.port: s for s in stage.cluster.servers},
         stage.small,
@@ -115,7 +115,7 @@ def cell(scenario, client):
             try:
                 client(stage, deliver, replicas)
             except Exception as error:
-                return "no end" if "NoEndError" in repr(error) else "raises"
+                return "no end" if "NoEndError" in repr(error) else f"raises {type(error).__name__}"
             if stage.played_out:
                 return f"{len(stage.missed):,}" + (
                     f" ({stage.duplicates:,})" if client is with_ffscan else ""

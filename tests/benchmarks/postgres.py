@@ -1,5 +1,6 @@
 """Draining on PostgreSQL, with fsync on, against a transaction per row."""
 
+import functools
 import time
 
 import psycopg
@@ -32,12 +33,12 @@ def plant(postgres, rows):
     postgres.run("VACUUM ANALYZE")
 
 
-def a_transaction_per_row(url):
+def a_transaction_per_row(url, **options):
     due = (
         "SELECT execution_id FROM ff_suspension_current "
         "WHERE partition_key = %s AND timeout_at_ms < %s"
     )
-    with psycopg.connect(url, autocommit=True, prepare_threshold=None) as connection:
+    with psycopg.connect(url, autocommit=True, **options) as connection:
         for partition in range(256):
             for (id,) in connection.execute(due, [partition, int(time.time() * 1000)]).fetchall():
                 with connection.transaction():
@@ -58,14 +59,11 @@ def drain(stack):
         ("through the proxy", postgres.url.replace(str(postgres.port), str(front))),
     ):
         print(route)
+        unprepared = functools.partial(a_transaction_per_row, url, prepare_threshold=None)
         contenders = {
-            "a transaction per row": lambda url=url: (
-                (for_a_while(a_transaction_per_row(url)) or ROWS) / ROWS
-            ),
             "ffscan": lambda url=url: sum(run(url).outcomes.values()) / ROWS,
+            "per row": lambda loop=unprepared: for_a_while(loop(), ROWS),
+            "per row, prepared": lambda url=url: for_a_while(a_transaction_per_row(url), ROWS),
         }
-        print_ratio(
-            race(contenders, rounds=3, prepare=lambda: plant(postgres, ROWS), check=check),
-            "ffscan",
-            "a transaction per row",
-        )
+        times = race(contenders, rounds=3, prepare=lambda: plant(postgres, ROWS), check=check)
+        print_ratio(times, *contenders)

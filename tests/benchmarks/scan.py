@@ -40,7 +40,7 @@ def glide_pages(port, count, **options):
 
 def with_redis_py(port):
     with redis.RedisCluster("127.0.0.1", port) as client:
-        return sum(1 for _ in client.scan_iter(count=1000))
+        return collections.deque(enumerate(client.scan_iter(count=1000), 1), maxlen=1)[0][0]
 
 
 def with_glide(port):

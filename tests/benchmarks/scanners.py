@@ -24,6 +24,7 @@ from tests.support.servers import Cluster, now_ms, wait_until
 
 PARTITIONS = 256
 BASELINE_SECONDS = 2
+DRIFT = 100
 SWEEPER, AUDITOR = ffscan.SuspensionTimeoutScanner(), ffscan.IndexReconciler()
 LAYOUT = [Keys(b"{fp:%d}" % partition) for partition in range(PARTITIONS)]
 TIMEOUTS = [keys.index(b"suspension_timeout") for keys in LAYOUT]
@@ -55,10 +56,15 @@ def connect(port):
     return redis.RedisCluster("127.0.0.1", port, protocol=2)
 
 
-def for_a_while(steps):
-    """How many steps of a slow loop are done in the time that it gets."""
-    deadline = time.perf_counter() + BASELINE_SECONDS
-    return next((n for n, _ in enumerate(steps, 1) if time.perf_counter() > deadline), None)
+def for_a_while(steps, count):
+    """The share of a slow loop's steps that fit in its time, and how long the first took."""
+    started = time.perf_counter()
+    next(steps)
+    first = time.perf_counter()
+    for done, _ in enumerate(steps, 2):
+        if time.perf_counter() > first + BASELINE_SECONDS:
+            return done / count, first - started
+    return 1, 0
 
 
 def due_one_at_a_time(client):
@@ -99,15 +105,16 @@ def audit_one_at_a_time(port):
 
 def with_ffscan(port, scanner, count):
     summary = run(f"redis://127.0.0.1:{port}", scanner)
-    assert summary.clean
-    return sum(summary.outcomes.values()) / count
+    assert summary.complete
+    assert len(summary.findings) == (DRIFT if scanner is AUDITOR else 0)
+    return (sum(summary.outcomes.values()) - len(summary.findings)) / count
 
 
 def compare(cluster, scanner, baseline, count, **hooks):
     for route, port in routes(cluster):
         print(route)
         contenders = {
-            "one at a time": lambda port=port: (for_a_while(baseline(port)) or count) / count,
+            "one at a time": lambda port=port: for_a_while(baseline(port), count),
             "ffscan": functools.partial(with_ffscan, port, scanner, count),
         }
         print_ratio(
@@ -137,7 +144,11 @@ def drain(stack):
 
 
 def audit(stack):
-    plant(cluster := Cluster(stack), healthy(100_000))
+    """Some surplus entries show that the way back, from the indexes, is really walked."""
+    plant(cluster := Cluster(stack), executions := list(healthy(100_000)))
+    drifted = [it for it in executions if it.state == "eligible"][:DRIFT]
+    cluster.pipe(("ZADD", it.lane_index("terminal"), 1, it.id) for it in drifted)
+    del executions
     compare(cluster, AUDITOR, audit_one_at_a_time, 100_000)
 
 

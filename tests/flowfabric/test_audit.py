@@ -134,6 +134,11 @@ def test_a_score_that_is_not_exact_is_never_wrong(server, state):
     assert found(server) == []
 
 
+def test_even_an_empty_member_beside_healthy_ones_is_found(server, it):
+    server.call("ZADD", it.lane_index("eligible"), 1, "")
+    assert found(server) == [("orphan_entry", "", it.lane_index("eligible"))]
+
+
 def test_what_is_blocked_by_its_lane_is_left_alone(server, it):
     server.call("HSET", it.key("core"), "eligibility_state", "blocked_by_lane_state")
     assert found(server) == []

@@ -9,7 +9,7 @@ import pytest
 
 import ffscan
 from ffscan._demo.executions import BEHAVIORS, FUTURE
-from ffscan._io import postgres as adapter
+from ffscan._io.postgres.session import Session
 from tests.support.postgres import PASSWORD, Postgres
 from tests.support.running import cli, reports_of, run, running, started, total
 from tests.support.servers import free_port, now_ms, wait_until
@@ -182,10 +182,8 @@ def test_due_rows_beyond_the_partition_count_are_not_passed_over(postgres):
 
 def test_an_idle_cycle_is_one_query_between_begin_and_commit(postgres, monkeypatch):
     postgres.plant(256, partitions=256, timeout=FUTURE)
-    queries, counts, real = [], [], adapter._Session._query
-    monkeypatch.setattr(
-        adapter._Session, "_query", lambda *args: queries.append(args) or real(*args)
-    )
+    queries, counts, real = [], [], Session._query
+    monkeypatch.setattr(Session, "_query", lambda *args: queries.append(args) or real(*args))
     assert run(postgres, QUICK, cycles=3, on_report=lambda _: counts.append(len(queries))).clean
     assert counts[2] - counts[1] == counts[1] - counts[0] == 3
 
@@ -232,6 +230,18 @@ def test_a_locked_table_fails_the_cycle_and_is_not_waited_for(postgres, table):
         (),
         True,
     )
+
+
+def test_one_locked_partition_of_a_table_fails_no_other(postgres):
+    postgres.plant(64, partitions=64)
+    child = postgres.value(
+        "SELECT tableoid::regclass::text FROM ff_attempt WHERE partition_key = 0"
+    )
+    held = postgres.value(f"SELECT count(DISTINCT partition_key) FROM {child}")
+    with postgres.connect() as migration, migration.transaction():
+        migration.execute(f"LOCK {child}")
+        report = run(postgres)[NAME]
+    assert (len(report.errors), report.outcomes) == (held, {"failed": 64 - held})
 
 
 def test_a_row_whose_event_waits_for_a_lock_holds_up_no_other(stack):
@@ -335,6 +345,6 @@ def test_what_needs_redis_refuses_a_postgres_url(command):
 
 
 def test_without_the_extra_the_error_gives_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "ffscan._io.postgres", None)
+    monkeypatch.setitem(sys.modules, "ffscan._io.postgres.endpoint", None)
     with pytest.raises(ffscan.ConfigError, match=r"pip install .*\[postgres\]"):
         ffscan.Config("postgresql://h/db")

@@ -9,7 +9,7 @@ from ffscan._flowfabric.postgres import sql
 from ffscan._runner.sweep import GONE, Fate, Verdict, plan
 
 if TYPE_CHECKING:
-    from ffscan._io.postgres import Query
+    from ffscan._io.postgres.session import Query
 
 LOCKED = Verdict("locked", Fate.WAITING)
 _ENDINGS = {"fail": "failed", "cancel": "cancelled", "expire": "expired"}

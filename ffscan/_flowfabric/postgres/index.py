@@ -12,7 +12,7 @@ from ffscan._runner.context import ScanContext
 from ffscan._runner.sweep import Due, Entry, Sweep, Verdict, blame
 
 if TYPE_CHECKING:
-    from ffscan._io.postgres import Database
+    from ffscan._io.postgres.database import Database
 
 _START = Entry(-(2**63), str(UUID(int=0)).encode())
 # A lock that was not to be had, or a race that was lost.

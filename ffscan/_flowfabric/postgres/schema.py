@@ -7,7 +7,7 @@ from ffscan._flowfabric.layout import DEFAULT_PARTITIONS
 from ffscan._runner.context import check_partitions
 
 if TYPE_CHECKING:
-    from ffscan._io.postgres import Database
+    from ffscan._io.postgres.database import Database
 
 _NEEDED = {
     "ff_suspension_current": "timeout_at_ms timeout_behavior reason_code member_map",

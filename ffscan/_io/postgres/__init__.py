@@ -1,0 +1,1 @@
+"""The PostgreSQL adapter. Importing any of its modules needs psycopg."""

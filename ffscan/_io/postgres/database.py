@@ -1,0 +1,84 @@
+"""Transactions, over a small pool of connections."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import trio
+
+from ffscan._errors import NodeError, ServerError
+from ffscan._io.faults import LOST
+from ffscan._io.postgres.endpoint import PostgresEndpoint
+from ffscan._io.postgres.session import Query, Session
+from ffscan._tasks import Turns
+
+T = TypeVar("T")
+
+_POOL_SIZE = 4
+_TIMEOUT = 15.0
+# The lock timeout is shorter than the default deadlock_timeout, so that nobody else is ever the
+# victim. The next two free our locks if this process freezes. And a row that a security policy
+# hides must be an error, or it would pass for absent. Compiling a plan over 256 partitions takes
+# longer than running it.
+_BEGIN = """
+    BEGIN ISOLATION LEVEL READ COMMITTED {};
+    SET LOCAL lock_timeout = '500ms';
+    SET LOCAL statement_timeout = '10s';
+    SET LOCAL idle_in_transaction_session_timeout = '10s';
+    SET LOCAL row_security = off;
+    SET LOCAL jit = off
+"""
+
+
+class Database:
+    def __init__(self, endpoint: PostgresEndpoint) -> None:
+        self._endpoint = endpoint
+        self._idle: list[Session] = []
+        self._turns = Turns(_POOL_SIZE)
+
+    async def read(self, sql: str, parameters: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+        return await self.transact(lambda query: query(sql, parameters), writes=False)
+
+    async def transact(self, steps: Callable[[Query], T], *, writes: bool) -> T:
+        """Run `steps` in a thread and in one transaction, which commits unless they raise.
+
+        Cancelling cancels the running query and hangs up. A commit may still go through.
+        """
+
+        def enclosed(query: Query) -> T:
+            query(_BEGIN.format("" if writes else "READ ONLY"), {})
+            try:
+                result = steps(query)
+            except ServerError as error:
+                if not isinstance(error, NodeError):
+                    query("ROLLBACK", {})
+                raise
+            query("COMMIT", {})
+            return result
+
+        async with self._turns.take():
+            return await self._in_session(enclosed)
+
+    async def _in_session(self, steps: Callable[[Query], T]) -> T:
+        session = self._idle.pop() if self._idle else Session(self._endpoint)
+        reusable = False
+        try:
+            with trio.move_on_after(_TIMEOUT):
+                result = await session.run(steps)
+                reusable = True
+                return result
+        except ServerError as error:
+            reusable = not isinstance(error, NodeError)
+            raise
+        finally:
+            if reusable:
+                self._idle.append(session)
+            else:
+                session.abandon()
+        name = self._endpoint.name
+        raise NodeError(
+            f"{name} did not answer in {_TIMEOUT:g} s; check its load", code=LOST, node=name
+        )
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()

@@ -1,0 +1,35 @@
+"""How a scan is tuned."""
+
+from typing import Literal, TypedDict
+
+import attrs
+
+from ffscan import _checks
+from ffscan._checks import checked
+from ffscan._io.client import PATIENCE
+
+DEFAULT_COUNT = 8000
+"""A page of this size holds a server for a millisecond or two."""
+_NODES_PER_COUNT = 100
+"""The witness grows with the cluster, so the default page does too: one more per so many nodes."""
+
+
+class Tuning(TypedDict, total=False):
+    """The keyword arguments of `Options`, for signatures."""
+
+    count: int | None
+    allow_non_covered_slots: bool
+    read_from: Literal["primary", "replica"]
+    patience: float
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    count: int | None = checked(_checks.whole(1, 1_000_000), None)
+    allow_non_covered_slots: bool = checked(_checks.flag, False)
+    read_from: str = checked(_checks.one_of("primary", "replica"), "primary")
+    patience: float = checked(_checks.seconds, PATIENCE)
+    rate: float | None = checked(_checks.per_second, None)
+
+    def page_size(self, nodes: int) -> int:
+        return self.count or DEFAULT_COUNT * max(1, nodes // _NODES_PER_COUNT)
