@@ -15,14 +15,17 @@ from ffscan._flowfabric.layout import SUSPENSION_TIMEOUT, Keys
 from ffscan._flowfabric.postgres.index import SuspensionRows
 from ffscan._flowfabric.tenancy import Tenancy
 from ffscan._io.client import Client
+from ffscan._io.faults import LOST, UNREACHABLE
 from ffscan._runner.context import ScanContext, check_interval
 from ffscan._runner.deadline import drain
 from ffscan._runner.shared import WHOLE
 from ffscan._runner.sorted_set import SortedSet
 from ffscan._runner.sweep import GONE, Entry, Fate, Verdict
+from ffscan._tasks import Turns
 
 _SCRIPT = importlib.resources.files(__package__).joinpath("expire.lua").read_bytes()
 _BATCH = 50
+_BATCHES_PER_NODE = 20
 _ROWS = 200
 """The batch on PostgreSQL, where each costs a transaction."""
 _READS = 3
@@ -62,6 +65,22 @@ class _Suspensions(SortedSet):
         super().__init__(ctx.client._router, key, unit_ms=1, all_ours=not scanner._filtered)
 
     async def act(self, entries: Sequence[Entry]) -> list[Verdict]:
+        if len(entries) <= _BATCH // 10:
+            return await self._act(entries)
+        # Full batches take turns, which bounds memory and keeps each read close to its write.
+        node = self.router.address(self.key)
+        async with self._ctx._shared.memo.get(node, lambda: Turns(_BATCHES_PER_NODE)).take():
+            verdicts = await self._act(entries)
+            faults = [
+                each.fault
+                for each in verdicts
+                if getattr(each.fault, "code", "") in (LOST, UNREACHABLE)
+            ]
+            if len(faults) == len(verdicts) and faults[0]:
+                raise faults[0]  # So that the queue behind need not wait for this node too.
+            return verdicts
+
+    async def _act(self, entries: Sequence[Entry]) -> list[Verdict]:
         verdicts = dict.fromkeys((entry.member for entry in entries), expiry.STALE)
         for _ in range(_READS):
             if ids := [id for id, verdict in verdicts.items() if verdict is expiry.STALE]:

@@ -177,7 +177,8 @@ def idle(stack):
     for route, port in routes(cluster):
         with connect(port) as client:
             rounds = [
-                (statistics.median(theirs(client) for _ in range(3)), *ours(port)) for _ in range(5)
+                (statistics.median(theirs(client) for _ in range(3)), *ours(port))
+                for _ in range(11)
             ]
         baseline, own, cpu = (
             statistics.median(column) * 1000 for column in zip(*rounds, strict=True)
