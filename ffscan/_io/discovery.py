@@ -148,18 +148,21 @@ class Discovery:
 
         If the cluster keeps hearing from a node that we cannot reach, waiting is of no use.
         """
-        pongs: dict[str, set[int]] = {}
-        with trio.move_on_after(4):
+        fresh_after: dict[str, int] = {}
+        with trio.move_on_after(5):
             while suspects := [each for each in view.absent.values() if _may_be_alive(each)]:
                 for node in view.topology.nodes[:3]:
                     try:
                         listing = (await self._nodes.witnessed(node.address)).listing
                     except NodeError:
                         return
+                    pongs = last_heard(listing)
+                    # Gossip still spreads a dead node's last pongs, so only later ones count. A
+                    # node pings some peer every second, which makes its newest pong a clock.
+                    since = fresh_after.setdefault(node.id, max(pongs.values()) + 1500)
                     for each in suspects:
-                        seen = pongs.setdefault(node.id + each.peer.id, set())
-                        seen.add(last_heard(listing).get(each.peer.id, 0))
-                        if len(seen) > 1 and each.peer.id in (await self.survey()).absent:
+                        alive = pongs.get(each.peer.id, 0) > since
+                        if alive and each.peer.id in (await self.survey()).absent:
                             raise self._misannounced(each.error)
                 await trio.sleep(0.2)
                 view = await self.survey()
