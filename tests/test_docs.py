@@ -64,9 +64,9 @@ def test_config_files(text, tmp_path):
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
-            headings = re.findall(
-                r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.M
-            )
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
             assert anchor in ["", *(each.lower().replace(" ", "-") for each in headings)], (
                 page,
                 path,

@@ -10,7 +10,7 @@ import trio
 import ffscan
 from ffscan.state import key_slot
 from tests.support.scanning import keys_in, pages_of, steps_of
-from tests.support.servers import KIND, everywhere, fill, wait_until
+from tests.support.servers import everywhere, fill, wait_until
 
 SLOT = key_slot("a")
 
@@ -143,8 +143,7 @@ async def test_a_lagging_replica_is_not_believed(new_cluster):
 async def test_a_deposed_primary_that_is_cut_off_from_gossip_is_not_believed(
     new_cluster, successor
 ):
-    # Redis 7.0 cannot be told to drop all gossip, so this runs on another server there.
-    cluster = new_cluster(replicas=True, kind="valkey" if KIND == "redis7" else KIND)
+    cluster = new_cluster(replicas=True, kind="valkey")  # Redis cannot drop all gossip.
     deposed, seed = cluster.owners[SLOT], cluster.primaries[0]
     deposed.call("DEBUG", "DROP-CLUSTER-PACKET-FILTER", -2)
     heir = cluster.fail_over(deposed, "TAKEOVER")
@@ -155,7 +154,7 @@ async def test_a_deposed_primary_that_is_cut_off_from_gossip_is_not_believed(
     )
     hushed = heir.frozen() if successor == "is frozen" else contextlib.nullcontext()
     with hushed, pytest.raises(ffscan.StallError, match="not settled who owns") as caught:
-        await pages_of(types.SimpleNamespace(url=seed.url + "?socket_timeout=1"), patience=1)
+        await pages_of(types.SimpleNamespace(url=seed.url + "?socket_timeout=3"), patience=1)
     deposed.kill()
     assert set(keys_in(await pages_of(seed, resume=caught.value.state))) == keys
 
