@@ -119,10 +119,12 @@ def test_what_was_signalled_or_cancelled_only_loses_its_old_deadline(postgres, p
 )
 def test_a_locked_row_is_left_for_the_next_tick_and_holds_up_no_other(postgres, table):
     locked, *_ = postgres.plant(10)
+    earlier = (log := postgres.folder / "log").read_text()
     with postgres.connect() as writer, writer.transaction():
         writer.execute(f"SELECT FROM {table} WHERE execution_id = %s FOR UPDATE", [locked])
         report = run(postgres)[NAME]
     assert (report.outcomes, report.backlog, report.stuck) == ({"failed": 9, "locked": 1}, 1, ())
+    assert "lock timeout" not in log.read_text().removeprefix(earlier)
     assert run(postgres).outcomes == {"failed": 1}
 
 
