@@ -98,10 +98,9 @@ class Turns:
 
 async def acquire(lock: trio.StrictFIFOLock | trio.Semaphore) -> None:
     """Take a lock that is free without a trip through the scheduler."""
-    try:
-        lock.acquire_nowait()
-    except trio.WouldBlock:
-        await lock.acquire()
+    with contextlib.suppress(trio.WouldBlock):
+        return lock.acquire_nowait()
+    await lock.acquire()
 
 
 async def in_thread(

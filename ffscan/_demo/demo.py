@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import logging
 import signal
 import time
 
@@ -22,7 +23,7 @@ from ffscan._runner.results import Summary
 from ffscan._scan.driver import scan
 from ffscan._service.config import Config
 from ffscan._service.run import run_scanners
-from ffscan._text import plural
+from ffscan._text import log, plural
 from ffscan.state import key_slot
 
 _PARTITIONS = 64
@@ -43,6 +44,7 @@ def run_demo() -> int:
     # SIGTERM becomes Ctrl-C, which Trio knows how to deliver safely.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    log.setLevel(logging.WARNING)  # The table says what was repaired.
     console, program = Console(highlight=False, markup=False), find_server()
     with contextlib.ExitStack() as stack:
         try:

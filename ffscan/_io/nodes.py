@@ -50,6 +50,8 @@ class Nodes:
             return await connection.ask(*commands)
         finally:
             self._room.release()
+            if self._connections.get(address) is not connection:  # It was dropped meanwhile.
+                connection.close()
 
     async def witnessed(
         self, address: str, commands: Sequence[Command] = (), *, replication: bool = False

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import json
+import operator
 import statistics
 import threading
 import time
@@ -12,7 +13,7 @@ import pytest
 import trio
 
 import ffscan
-from ffscan._demo.executions import BEHAVIORS, Execution, config_hash
+from ffscan._demo.executions import BEHAVIORS, Execution, config_hash, storing
 from ffscan.state import key_slot
 from tests.support.running import run, scrape, started, usage
 from tests.support.servers import free_port, now_ms, wait_until
@@ -85,7 +86,10 @@ def test_every_suspension_expires_once_with_no_false_finding_and_no_growth(
     new_cluster, stack, tmp_path
 ):
     cluster = new_cluster(replicas=True, node_timeout=3000)
-    cluster.call(*config_hash(256))
+    # With these, an audit's working set is as large at the start as at the end.
+    cluster.pipe(
+        [config_hash(256), *storing(Execution(n % 256, "terminal") for n in range(30_000))]
+    )
     (config := tmp_path / "ffscan.toml").write_text(CONFIG)
     ports, log = [free_port(), free_port()], stack.enter_context((tmp_path / "log").open("w"))
     processes = [
@@ -159,7 +163,5 @@ def test_every_suspension_expires_once_with_no_false_finding_and_no_growth(
             for part in (samples[15:28], samples[-10:])
         )
         print(f"MB, threads, descriptors: {early} -> {late}; {effects:.0f} effects of {len(kept)}")
-        assert all(
-            after - before <= room
-            for before, after, room in zip(early, late, (15, 4, 8), strict=True)
-        )
+        growth = [after - before for before, after in zip(early, late, strict=True)]
+        assert all(map(operator.le, growth, (15, 4, 8))), [each[process] for each in samples[::10]]

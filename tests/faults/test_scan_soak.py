@@ -17,8 +17,11 @@ class Vandal:
         cluster, slot, roll = self.cluster, rng.choice(self.slots), rng.random()
         if roll < 0.015:
             self.close_all(rng)
-            cluster.fail_over(rng.choice(cluster.primaries))
+            cluster.agree_on_slots()
+            # Primaries will not vote on one shard again so soon, so the replica does not ask.
+            cluster.fail_over(rng.choice(cluster.primaries), "TAKEOVER")
             cluster.settle()
+            cluster.agree_on_slots()
         elif roll < 0.025:
             self.close_all(rng)
             rng.choice(cluster.primaries).restart()

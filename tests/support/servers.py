@@ -82,7 +82,7 @@ class Cluster(servers.Cluster):
     def __init__(self, stack, *options, size=3, replicas=False, node_timeout=15_000, kind=KIND):
         options = (
             *("--cluster-enabled", "yes", "--cluster-node-timeout", node_timeout),
-            *("--cluster-allow-replica-migration", "no", "--cluster-replica-validity-factor", 0),
+            *("--cluster-replica-validity-factor", 0),
             *options,
         )
         self.new_server = lambda: Server(stack, *options, kind=kind)
@@ -163,6 +163,17 @@ class Cluster(servers.Cluster):
         self.settle()
         self.replicas[primary].call("CLUSTER", "FAILOVER", *how)
         return self.await_promotion(primary)
+
+    def agree_on_slots(self):
+        def owners(server):
+            return tuple(
+                sorted(
+                    (first, last, owner[1])
+                    for first, last, owner, *_ in server.call("CLUSTER", "SLOTS")
+                )
+            )
+
+        wait_until(lambda: len(set(map(owners, self.servers))) == 1, "one slot map")
 
     def await_promotion(self, primary):
         heir = self.replicas.pop(primary)
