@@ -99,7 +99,8 @@ class Turns:
 async def acquire(lock: trio.StrictFIFOLock | trio.Semaphore) -> None:
     """Take a lock that is free without a trip through the scheduler."""
     with contextlib.suppress(trio.WouldBlock):
-        return lock.acquire_nowait()
+        lock.acquire_nowait()
+        return
     await lock.acquire()
 
 

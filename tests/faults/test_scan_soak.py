@@ -17,7 +17,6 @@ class Vandal:
         cluster, slot, roll = self.cluster, rng.choice(self.slots), rng.random()
         if roll < 0.015:
             self.close_all(rng)
-            cluster.agree_on_slots()
             # Primaries will not vote on one shard again so soon, so the replica does not ask.
             cluster.fail_over(rng.choice(cluster.primaries), "TAKEOVER")
             cluster.settle()
@@ -41,6 +40,8 @@ class Vandal:
         rng.choice([self.cluster.finish_migration, self.cluster.undo_migration])(
             slot, self.open.pop(slot)
         )
+        # A Redis 7.0 replica that misses one move before the next never catches up.
+        self.cluster.agree_on_slots()
 
     def close_all(self, rng):
         for slot in sorted(self.open):
