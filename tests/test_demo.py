@@ -1,7 +1,8 @@
+import contextlib
+import glob
 import os
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -12,9 +13,11 @@ from tests.support.servers import wait_until
 
 
 def servers_in(folder):
-    return [
-        link for link in Path("/proc").glob("[0-9]*/cwd") if str(folder) in os.path.realpath(link)
-    ]
+    found = []
+    for link in glob.glob("/proc/[0-9]*/cwd"):
+        with contextlib.suppress(OSError):  # It has ended, or is not ours.
+            found += [link] * (str(folder) in os.readlink(link))
+    return found
 
 
 def test_the_demo_checks_out_on_one_screen_and_cleans_up(tmp_path):

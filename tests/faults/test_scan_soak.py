@@ -58,4 +58,6 @@ async def test_no_scan_misses_a_key_under_random_faults(new_cluster, kind):
     for seed in range(20):
         rng, scan = random.Random(seed), (pages_of, steps_of)[seed % 2]
         pages = await scan(cluster, lambda *_, rng=rng: vandal.strike(rng), count=50)
+        kept = {key for server in cluster.primaries for key in server.call("KEYS", "*")}
+        assert not keys - kept, f"seed {seed}: the cluster itself lost keys"
         assert not keys - set(keys_in(pages)), f"seed {seed}"
