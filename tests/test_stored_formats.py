@@ -3,11 +3,11 @@
 import ffscan
 from ffscan._cli.checkpoint import Checkpoint
 from ffscan.state import KeyFilter, Pass, ScanState, Slots, SlotSet
-from ffscan.state._model import Origin, Replica
+from ffscan.state._model import Doubt, Origin, Replica
 
 TOKEN_1 = (
-    "ffs1.rdEX2AAueJyLViotTi2yiik1MEhL01LSUcpILM5Q0olWSsMFgGoMDUgG5OmiIgA6wGigHYAzTKlpTaxOdLRSn"
-    "iHQugIgYUwnW3WUDAzM0byYTKmZUH_kGQE9VVJUmgoSMAJ5DCgQCxWCiINJA2QNsbEABoKk3A"
+    "ffs1.8Y7Q2rlueJyLViotTi2yiik1MEhL01LSUcpILM5Q0olWSsMFgGoMDUgG5OmiIgA6wGigHYAzTKlpTaxOdLRSniHQu"
+    "gIgYUwnW3WUDAzM0byYTKmZUH_kGQE9VVJUmgoSMAJ5DCRgDuQZUmwJsnWmwCRiCQzAWKhtECvBpAGyW2JjAXy-trM"
 )
 CONFIG_1 = """
 url = "redis://host"
@@ -42,6 +42,8 @@ def test_a_token_and_a_checkpoint_of_version_1(tmp_path):
         shard=shard,
         slot_cursors=True,
         replica=Replica(id="n2", process="p2"),
+        sent=7,
+        doubt=Doubt(slots=span(290, 301), received=5, cursor="290"),
     )
     (tmp_path / "checkpoint").write_text(TOKEN_1 + "\n")
     assert Checkpoint(tmp_path / "checkpoint", None).load() == ScanState.from_token(TOKEN_1)

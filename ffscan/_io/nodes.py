@@ -57,7 +57,7 @@ class Nodes:
         self, address: str, commands: Sequence[Command] = (), *, replication: bool = False
     ) -> Witnessed:
         """Run `commands` in one transaction with the witness. Any error reply is raised."""
-        info: list[Command] = [("INFO", "server", *["replication"] * replication)]
+        info: list[Command] = [("INFO", "server", "commandstats", *["replication"] * replication)]
         if address in self._without_info:
             info = []
         try:

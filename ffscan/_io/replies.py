@@ -94,6 +94,8 @@ def parse_node(address: str, socket: str, listing: bytes, health: bytes, info: b
         info_field(info, b"valkey_version"),
         info_field(info, b"redis_version"),
         *line.group(1, 4, 6, 7),
+        _calls(info, b"migrate"),
+        _calls(info, b"restore-asking"),  # what MIGRATE runs on its target
     )
     if b"cluster_state:ok" not in health and not _only_lacks_coverage(parse_peers(listing)):
         node = attrs.evolve(node, ok=False)
@@ -117,6 +119,8 @@ def _own_line(
     follows: bytes,
     epoch: bytes,
     slots: bytes,
+    sent: int,
+    received: int,
 ) -> Node:
     """Cached, so that a witness whose relevant bytes are unchanged is not parsed again."""
     version = tuple(map(int, re.findall(r"\d+", valkey_version or redis_version)[:2]))
@@ -131,7 +135,14 @@ def _own_line(
         importing=SlotSet.of(map(int, re.findall(rb"\[(\d{1,5})-<-", slots))),
         # The layout is internal, so it is not assumed of versions that nobody has checked.
         slot_cursors=(8, 0) <= version < (10, 0) if valkey_version else (7, 4) <= version < (9, 0),
+        sent=sent,
+        received=received,
     )
+
+
+def _calls(info: bytes, command: bytes) -> int:
+    found = re.search(rb"\ncmdstat_%s:calls=(\d+)" % command, info)
+    return int(found[1]) if found else 0
 
 
 def _with_replication(node: Node, listing: bytes, info: bytes) -> Node:

@@ -119,8 +119,9 @@ class _Pages:
                 self._nursery.start_soon(self._ask, request)
 
     async def _ask(self, request: Request) -> None:
-        started = trio.current_time()
         self._answers.send_nowait(await self._session.ask(request))
         if isinstance(request, Survey):
             # In a large cluster, routine surveys keep to a tenth of the time.
-            self._next_survey = started + max(_SURVEY_PERIOD, 10 * (trio.current_time() - started))
+            self._next_survey = trio.current_time() + max(
+                _SURVEY_PERIOD, 9 * self._session.survey_took
+            )

@@ -11,6 +11,7 @@ from ffscan._io.connection import Command
 from ffscan._io.faults import Redirect
 from ffscan._io.nodes import Witnessed
 from ffscan._io.replies import expect, parse_page
+from ffscan._io.view import View
 from ffscan._tasks import back_off
 from ffscan.state import (
     KeyFilter,
@@ -31,6 +32,13 @@ class Observer:
     filter: KeyFilter
     rate: float | None
     _next_call: dict[str, float] = attrs.field(factory=dict)
+
+    async def survey(self) -> View:
+        view = await self.client._discovery.survey()
+        if not any(node.sent for node in view.topology.nodes):
+            return view
+        later = await self.client._discovery.survey()
+        return attrs.evolve(later, topology=later.topology.after(view.topology))
 
     async def scan_page(self, request: ScanPage, count: int) -> PageScanned:
         command: Command = ("SCAN", request.of.cursor.encode("latin-1"), "COUNT", count)

@@ -41,6 +41,8 @@ from ffscan.state._rule import absorb
 _MAX_SOCKETS = 5
 _GRACE = 1.5
 """Seconds to wait for a slot that has no owner to come back, in case it is changing hands."""
+_QUICK_SURVEY = 0.25
+"""A pass in doubt waits for a survey that takes fewer seconds, and so risks repeating less."""
 
 
 @attrs.frozen
@@ -78,6 +80,7 @@ class Session:
         self._warned: set[str] = set()
         self._found_keys = bool(state.origin)
         self._stuck_since = trio.current_time()
+        self.survey_took = 0.0
 
     @property
     def finished(self) -> bool:
@@ -87,7 +90,10 @@ class Session:
     def requests(self) -> tuple[Request, ...]:
         if self._view is None:
             return (Survey.of(self.state),)
-        return next_addresses(self.state, self._view.topology)
+        requests = next_addresses(self.state, self._view.topology)
+        if self.survey_took >= _QUICK_SURVEY:
+            return requests
+        return tuple(r for r in requests if not (isinstance(r, ScanPage) and r.of.doubt))
 
     def restart_clock(self) -> None:
         """Time that the consumer takes is not time spent waiting for the cluster."""
@@ -99,7 +105,9 @@ class Session:
         try:
             match request:
                 case Survey():
-                    view = await self._client._discovery.survey()
+                    started = trio.current_time()
+                    view = await self._observer.survey()
+                    self.survey_took = trio.current_time() - started
                     return Outcome(request, Surveyed(request, view.topology), view)
                 case ScanPage():
                     count = self._options.page_size(

@@ -4,21 +4,29 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from ffscan.state._model import Pass, ScanState
+from ffscan.state._model import Doubt, Pass, ScanState
 from ffscan.state._slots import NO_SLOTS, SlotSet
 from ffscan.state._topology import Node, Topology
 
 
 @attrs.frozen
 class Survey:
-    """Ask every node about itself. Take one survey at a time; an extra one never does harm."""
+    """Ask every node about itself. Take one survey at a time; an extra one never does harm.
+
+    If any node has `sent` keys, ask them all again, and join the rounds with `Topology.after`.
+    """
 
     confirms: SlotSet = NO_SLOTS
     """What had been read when the survey was requested. It can vouch for nothing later."""
+    doubts: frozenset[Doubt] = frozenset()
+    """Likewise, the doubts that it can lay to rest."""
 
     @classmethod
     def of(cls, state: ScanState) -> "Survey":
-        return cls(SlotSet.union(each.read for each in state.passes))
+        return cls(
+            SlotSet.union(each.read for each in state.passes),
+            frozenset(each.doubt for each in state.passes if each.doubt),
+        )
 
 
 @attrs.frozen

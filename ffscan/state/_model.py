@@ -15,6 +15,20 @@ class Replica:
 
 
 @attrs.frozen(kw_only=True)
+class Doubt:
+    """Pages that were read after keys had left their node, and before a survey saw where to.
+
+    If the node has received none since, those keys are still away, and a survey finds their mark.
+    """
+
+    slots: SlotSet
+    received: int
+    """The node's count at the first of these pages."""
+    cursor: str
+    """That of the last of them."""
+
+
+@attrs.frozen(kw_only=True)
 class Pass:
     """One SCAN iteration over one primary's slots."""
 
@@ -30,6 +44,9 @@ class Pass:
     """The node and its replicas when the pass began. A failover among them undoes no reading."""
     slot_cursors: bool = False
     replica: Replica | None = None
+    sent: int = 0
+    """The node's count at the latest survey, which has accounted for all keys sent until then."""
+    doubt: Doubt | None = None
 
 
 @attrs.frozen(kw_only=True)

@@ -4,8 +4,8 @@ import enum
 
 import attrs
 
-from ffscan.state._messages import PageScanned
-from ffscan.state._model import Pass, Replica, ScanState
+from ffscan.state._messages import PageScanned, Survey
+from ffscan.state._model import Doubt, Pass, Replica, ScanState
 from ffscan.state._slots import ALL_SLOTS, NO_SLOTS, SLOT_COUNT, SlotSet, key_slot
 from ffscan.state._topology import Node, Topology
 
@@ -40,6 +40,7 @@ def begin(state: ScanState, topology: Topology, node: Node, slots: SlotSet) -> P
         shard=frozenset(each.id for each in (node, *replicas)),
         slot_cursors=slot_cursors,
         replica=None if reader is node else Replica(id=reader.id, process=reader.process),
+        sent=node.sent,
     )
 
 
@@ -97,8 +98,43 @@ def turn_page(current: Pass, page: PageScanned) -> Pass:
     if current.slot_cursors and slots and _slot_of(cursor) not in slots:
         cursor = str(slots.lowest)
     return attrs.evolve(
-        current, slots=slots, read=current.read | read, cursor=cursor, epoch=page.witness.epoch
+        current,
+        slots=slots,
+        read=current.read | read,
+        cursor=cursor,
+        epoch=page.witness.epoch,
+        doubt=_doubt_after(current, page),
     )
+
+
+def settle_doubt(current: Pass, survey: Survey, topology: Topology) -> tuple[Pass, SlotSet]:
+    """The pass after a survey, and the slots that it loses: their keys may have been away."""
+    doubt, node, lost = current.doubt, topology.by_id.get(current.node), NO_SLOTS
+    if node and check_epoch(current, node) is EpochCheck.VOID:
+        node = None
+    if doubt and node and node.received == doubt.received:
+        lost = doubt.slots & (topology.open | topology.disputed)
+        doubt = None if doubt in survey.doubts else doubt
+    elif doubt:
+        lost, doubt = doubt.slots, None
+    rest = attrs.evolve(
+        current,
+        slots=current.slots - lost,
+        read=current.read - lost,
+        sent=node.sent if node else current.sent,
+        doubt=doubt,
+    )
+    return rest, lost & (current.slots | current.read)
+
+
+def _doubt_after(current: Pass, page: PageScanned) -> Doubt | None:
+    asked, earlier = page.request.of, current.doubt
+    if page.witness.sent == asked.sent:
+        return earlier
+    slots = current.slots & covered(page)
+    if earlier:
+        return attrs.evolve(earlier, slots=earlier.slots | slots, cursor=asked.cursor)
+    return Doubt(slots=slots, received=page.witness.received, cursor=asked.cursor)
 
 
 def _slot_of(cursor: str) -> int:

@@ -8,7 +8,10 @@ at the moment of every page, and the rule checks exactly that:
 2. A node can be wrong: it may have been deposed, or have lost a mark in a failover. So a
    *survey* of all nodes comes before a pass begins, and another before its slots get credit.
    A mark or a claim anywhere else withholds that credit.
-3. A slot that left a pass, or is half migrated, is listed whole: on its owner, on every other
+3. Keys can leave and come back between two surveys, with no mark on their source at any page.
+   So the witness also counts keys sent and received. A page that follows a departure is in
+   *doubt* until the next survey, and its slots leave the pass if keys have arrived by then.
+4. A slot that left a pass, or is half migrated, is listed whole: on its owner, on every other
    primary, and on its owner again, so that a key which moves in between is seen on one side.
 
 Config epochs cannot do this work. A node that already has the greatest epoch gains a slot
@@ -58,13 +61,15 @@ def next_addresses(state: ScanState, topology: Topology | None) -> tuple[Request
         if each.slots and node and node.serving:
             requests.append(ScanPage(each, node, replica))
     if awkward := state.dropped | topology.open:
-        listable = (_unassigned(state) & awkward) - state.oversized - topology.disputed
+        unsettled = topology.disputed | topology.astray
+        listable = (_unassigned(state) & awkward) - state.oversized - unsettled
         for node in topology.primaries:
             if node.serving and (slots := listable & node.owned):
                 batch = SlotSet.of(itertools.islice(slots, _slot_reads.MAX_LISTED_SLOTS))
                 others = tuple(other for other in topology.primaries if other is not node)
                 requests.append(ReadSlots(batch, node, others))
-    if state.survey_due or not requests or not all(each.slots for each in state.passes):
+    awaited = any(each.doubt or not each.slots for each in state.passes)
+    if state.survey_due or awaited or not requests:
         requests.insert(0, Survey.of(state))
     return tuple(requests)
 
@@ -151,19 +156,19 @@ def _after_slot_read(state: ScanState, read: SlotsRead) -> tuple[ScanState, list
 def _after_survey(state: ScanState, survey: Survey, topology: Topology) -> ScanState:
     credit = dropped = distrusted = NO_SLOTS
     passes = []
-    for each in state.passes:
-        doubtful = topology.open | topology.claimed_outside(each.shard)
+    for each, lost in (_passes.settle_doubt(each, survey, topology) for each in state.passes):
+        elsewhere = topology.open | topology.claimed_outside(each.shard)
         # A dispute within the shard is a failover caught halfway. It is waited out.
-        confirmed = (each.read & survey.confirms) - (topology.disputed - doubtful)
-        credit |= confirmed - doubtful
-        dropped |= confirmed & doubtful
+        confirmed = (each.read & survey.confirms) - (topology.disputed - elsewhere)
+        credit |= confirmed - elsewhere
+        dropped |= lost | confirmed & elsewhere
         slots = each.slots
         if _is_superseded(each, topology):
             slots = NO_SLOTS
         elif each.replica and each.replica.id not in topology.by_id:
             slots, distrusted = NO_SLOTS, distrusted | slots
-        dropped |= slots & doubtful
-        rest = attrs.evolve(each, slots=slots - doubtful, read=each.read - confirmed)
+        dropped |= slots & elsewhere
+        rest = attrs.evolve(each, slots=slots - elsewhere, read=each.read - confirmed)
         if rest.slots or rest.read:
             passes.append(rest)
     return attrs.evolve(

@@ -51,6 +51,6 @@ def _accounted_for(read: SlotsRead) -> SlotSet:
 
 def _listed(read: SlotsRead, slot: int) -> Iterator[bytes]:
     for listing in read.listings:
-        node = listing.witness
-        if node.id == read.request.node.id or slot in node.marked:
-            yield from listing.keys[slot]
+        node, keys = listing.witness, listing.keys[slot]
+        if keys and (node.id == read.request.node.id or slot in node.marked):
+            yield from keys

@@ -14,7 +14,7 @@ import attrs
 
 from ffscan._errors import TokenError
 from ffscan.state._filter import KeyFilter
-from ffscan.state._model import Origin, Pass, Replica, ScanState
+from ffscan.state._model import Doubt, Origin, Pass, Replica, ScanState
 from ffscan.state._slots import ALL_SLOTS, Slots, SlotSet
 
 VERSION = 1
@@ -89,13 +89,17 @@ def _pass_fields(each: Pass) -> list[Any]:
         sorted(each.shard),
         each.slot_cursors,
         each.replica and attrs.astuple(each.replica),
+        each.sent,
+        each.doubt and [_hex(each.doubt.slots), each.doubt.received, each.doubt.cursor],
     ]
 
 
 def _pass(*fields: Any) -> Pass:
-    node, process, epoch, slots, cursor, read, shard, slot_cursors, replica = fields
+    node, process, epoch, slots, cursor, read, shard, slot_cursors, replica, sent, doubt = fields
     if replica:
         replica = Replica(id=replica[0], process=replica[1])
+    if doubt:
+        doubt = Doubt(slots=_slots(doubt[0]), received=doubt[1], cursor=doubt[2])
     return Pass(
         node=node,
         process=process,
@@ -106,6 +110,8 @@ def _pass(*fields: Any) -> Pass:
         shard=frozenset(shard),
         slot_cursors=slot_cursors,
         replica=replica,
+        sent=sent,
+        doubt=doubt,
     )
 
 

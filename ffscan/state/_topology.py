@@ -33,6 +33,10 @@ class Node:
     """The slots that a linked and synced replica believes its primary to own."""
     offset: int = 0
     """Its position in the replication stream."""
+    sent: int = 0
+    """A count that changes whenever a key leaves by MIGRATE, with or without a mark."""
+    received: int = 0
+    """A count that changes whenever a key arrives by MIGRATE."""
 
     @property
     def serving(self) -> bool:
@@ -49,7 +53,7 @@ class Node:
         return self.owned - self.marked if self.serving else NO_SLOTS
 
     def until(self, later: "Node") -> "Node":
-        """What held all the way from this word to a later one. The offset is the earlier."""
+        """The word for a page that was read between this word and a later one."""
         return attrs.evolve(
             later,
             ok=self.serving and later.ok and self.process == later.process,
@@ -57,6 +61,7 @@ class Node:
             migrating=self.migrating | later.migrating,
             importing=self.importing | later.importing,
             offset=self.offset,
+            received=self.received,
         )
 
 
@@ -110,6 +115,25 @@ class Topology:
         """The slots whose keys are leaving for a primary that does not say so, or is silent."""
         importing = SlotSet.union(node.importing for node in self.primaries)
         return SlotSet.union(node.migrating & node.owned for node in self.primaries) - importing
+
+    def after(self, earlier: "Topology") -> "Topology":
+        """This round of a survey and the one just before it, as one survey.
+
+        Nodes answer at different moments. Two rounds put them in order: each node's `sent` is
+        from before a look at every node's marks, and its `received` from after one.
+        """
+
+        def joined(node: Node) -> Node:
+            if (was := earlier.by_id.get(node.id)) is None or was.process != node.process:
+                return attrs.evolve(node, sent=-1)
+            return attrs.evolve(
+                node,
+                migrating=node.migrating | was.migrating,
+                importing=node.importing | was.importing,
+                sent=was.sent,
+            )
+
+        return attrs.evolve(self, nodes=[joined(node) for node in self.nodes])
 
     def replicas(self, primary: str) -> list[Node]:
         return [node for node in self.nodes if node.follows == primary]

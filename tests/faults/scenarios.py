@@ -138,6 +138,16 @@ def d3_slots_leave_and_return_between_two_pages(stage):
     stage.move(slots, busy)
 
 
+def d4_a_migration_is_undone_before_its_source_is_seen_with_a_mark(stage):
+    yield
+    finished, busy = yield from stage.until_one_is_through()
+    stage.move_half(slots := stage.ahead(busy)[3:13], finished)
+    busy.pipe(("CLUSTER", "SETSLOT", slot, "STABLE") for slot in slots)
+    yield from pages(16)
+    for slot in slots:
+        stage.cluster.undo_migration(slot, finished)
+
+
 def e_manual_failover(stage):
     yield from pages(10)
     stage.cluster.fail_over(stage.latest)

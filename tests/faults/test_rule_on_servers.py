@@ -1,6 +1,7 @@
 """The parts of the rule that the matrix does not reach."""
 
 import contextlib
+import subprocess
 import threading
 import types
 
@@ -10,7 +11,7 @@ import trio
 import ffscan
 from ffscan.state import key_slot
 from tests.support.scanning import keys_in, pages_of, steps_of
-from tests.support.servers import everywhere, fill, wait_until
+from tests.support.servers import everywhere, fill, program, wait_until
 
 SLOT = key_slot("a")
 
@@ -52,6 +53,37 @@ async def test_a_slot_of_500_000_keys_waits_while_open_and_then_gets_a_pass(new_
     pages = await pages_of(cluster, resume=caught.value.state)
     assert len(set(keys_in(pages))) == 500_000
     assert max(len(page.keys) for page in pages) < 10_000
+
+
+async def test_migrations_that_are_opened_and_undone_on_alternate_pages(new_cluster):
+    """No page sees a mark, and no survey does but by chance."""
+    cluster = new_cluster()
+    keys, target = fill(cluster, 1000, b"{a}%d"), cluster.primaries[0]
+    source = cluster.owners[SLOT]
+
+    def between(number, page):
+        if number % 2:
+            half_migrate(cluster, 900)
+            source.call("CLUSTER", "SETSLOT", SLOT, "STABLE")
+        else:
+            cluster.undo_migration(SLOT, target)
+
+    assert set(keys_in(await pages_of(cluster, between, match="{a}*", count=100))) == keys
+
+
+async def test_scans_end_and_miss_nothing_under_a_live_reshard(new_cluster):
+    keys = fill(cluster := new_cluster(), 20_000)
+    source, target = cluster.primaries[:2]
+    cli = program().with_name(program().name.replace("server", "cli"))
+    command = [cli, "--cluster", "reshard", source.address, "--cluster-yes"]
+    command += ["--cluster-slots", "1000", "--cluster-from", source.id, "--cluster-to", target.id]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as reshard:
+        wait_until(lambda: source.calls("migrate"), "the reshard")
+        scans = 0
+        while reshard.poll() is None:
+            assert set(keys_in(await pages_of(cluster, count=200))) == keys
+            scans += 1
+    assert (reshard.returncode, scans > 0) == (0, True)
 
 
 async def test_a_dead_primary_is_named_and_the_scan_resumes_when_it_is_back(new_cluster):

@@ -1,7 +1,6 @@
 """Seeded random faults on real clusters of each kind."""
 
 import random
-import time
 
 import pytest
 
@@ -38,9 +37,6 @@ class Vandal:
             cluster.move_keys(slot, self.open[slot], rng.randrange(1, 50))
 
     def close(self, slot, rng):
-        # Let pages in flight land. One that falls inside the undoing of a migration which nothing
-        # has seen yet is a limit of the rule: see "What it cannot see" in docs/scanning.md.
-        time.sleep(0.1)
         rng.choice([self.cluster.finish_migration, self.cluster.undo_migration])(
             slot, self.open.pop(slot)
         )

@@ -34,6 +34,11 @@ class Server:
     id: str
     run: int = 0
     up: bool = True
+    sent: int = 0
+    received: int = 0
+
+    def start(self):
+        self.run, self.up, self.sent, self.received = self.run + 1, True, 0, 0
 
     def position(self, key):
         """Where the key lies in this process's hash table."""
@@ -76,8 +81,6 @@ class Cluster:
             for i, span in enumerate(bounds)
         ]
         self.migrations = {}
-        self.unnoticed = set()
-        """Slots that lost their source's mark. Their keys stay away until a survey sees that."""
         self.lasting = set()
         self._names = itertools.count()
         for n in range(30):
@@ -89,7 +92,7 @@ class Cluster:
     # Faults
 
     def write(self, n):
-        slot = self._slot(n)
+        slot = self.slot(n)
         holder = self.migrations.get(slot) or self._owner(slot)
         holder.offset += 1
         holder.keys.add(b"{%s}%d" % (TAGS[slot].encode(), next(self._names)))
@@ -100,7 +103,7 @@ class Cluster:
             self.lasting.discard(key)
 
     def open_migration(self, n):
-        slot = self._slot(n)
+        slot = self.slot(n)
         if self._may_move(slot):
             self.migrations[slot] = self._other(slot, n)
             self._mark(slot)
@@ -111,7 +114,7 @@ class Cluster:
             self._carry(slot, self._owner(slot), self.migrations[slot], 1 + n % 3)
 
     def move_keys_back(self, n):
-        if (slot := self._open_slot(n)) and slot not in self.unnoticed:
+        if slot := self._open_slot(n):
             self._carry(slot, self.migrations[slot], self._owner(slot), 1 + n % 3)
 
     def unmark_source(self, n):
@@ -119,19 +122,18 @@ class Cluster:
         self.open_migration(n)
         if (slot := self._open_slot(n)) and self._all_marked():
             self._owner(slot).migrating -= SlotSet.of([slot])
-            self.unnoticed.add(slot)
 
     def finish_migration(self, n):
         if slot := self._open_slot(n):
             self._hand_over(slot, self._close(slot))
 
     def undo_migration(self, n):
-        if (slot := self._open_slot(n)) and slot not in self.unnoticed:
+        if slot := self._open_slot(n):
             self._carry(slot, self._close(slot), self._owner(slot))
 
     def move_slot(self, n):
         """An atomic migration, or a whole legacy one between two requests."""
-        slot = self._slot(n)
+        slot = self.slot(n)
         if self._may_move(slot):
             self._hand_over(slot, self._other(slot, n))
 
@@ -143,13 +145,12 @@ class Cluster:
             shard.primary, shard.replica = shard.replica, shard.primary
             shard.epoch = 1 + max(each.epoch for each in self.shards)
             if n // 3 % 3 and sound:  # Redis's replicas do not inherit the marks.
-                self.unnoticed.update(shard.migrating)
                 shard.migrating = shard.importing = SlotSet()
 
     def restart(self, n):
         shard = self._shard(n)
         server = shard.replica if n // 3 % 4 == 0 else shard.primary
-        server.run, server.up = server.run + 1, True
+        server.start()
 
     def kill(self, n):
         if self._all_marked():
@@ -174,7 +175,7 @@ class Cluster:
 
     def leave_and_return(self, n):
         """The replica has seen the slot's keys leave, and lags behind their return."""
-        if self._may_move(slot := self._slot(n)):
+        if self._may_move(slot := self.slot(n)):
             shard = self._owner(slot)
             shard.lagging = shard.offset, frozenset(k for k in shard.keys if key_slot(k) != slot)
             shard.offset += 1
@@ -190,21 +191,21 @@ class Cluster:
             shard.stale = shard.deposed = shard.lagging = None
             shard.ok = True
             for server in shard.primary, shard.replica:
-                server.run, server.up = server.run + (not server.up), True
+                if not server.up:
+                    server.start()
         for slot in self.migrations:
             self._mark(slot)
 
     # Answers
 
     def answer(self, request, between=lambda step: None):
-        """`between` is called between the listings of a slot read, which are not atomic."""
+        """`between` is called between the parts of a survey or slot read, which is not atomic."""
         match request:
             case Survey():
-                servers = [s for shard in self.shards for s in (shard.primary, shard.replica)]
-                hearsay = [(each.epoch, each.owned) for each in self.shards if not each.primary.up]
-                return Surveyed(
-                    request, Topology([self._node(s.id) for s in servers if s.up], hearsay=hearsay)
-                )
+                topology = self._call_the_roll(between)
+                if any(node.sent for node in topology.nodes):
+                    topology = self._call_the_roll(lambda step: between(2 + step)).after(topology)
+                return Surveyed(request, topology)
             case ScanPage(of, node, replica):
                 reader = (replica or node).id
                 if not (self._find(node.id)[1].up and self._find(reader)[1].up):
@@ -220,10 +221,20 @@ class Cluster:
                     between(step)
                     if not self._find(each.id)[1].up:
                         return Failed(request)
-                    keys = self._keys(each.id)
-                    listed = {s: [k for k in keys if key_slot(k) == s] for s in batch}
+                    listed = {slot: [] for slot in batch}
+                    for key in self._keys(each.id):
+                        listed.get(key_slot(key), []).append(key)
                     listings.append(Listing(self._node(each.id), listed))
                 return SlotsRead(request, listings, oversized=oversized)
+
+    def _call_the_roll(self, between):
+        nodes, hearsay = [], []
+        for step, shard in enumerate(self.shards):
+            if step:
+                between(step)
+            nodes += [self._node(s.id) for s in (shard.primary, shard.replica) if s.up]
+            hearsay += [(shard.epoch, shard.owned)] * (not shard.primary.up)
+        return Topology(nodes, hearsay=hearsay)
 
     def _scan(self, id, cursor):
         server = self._find(id)[1]
@@ -246,6 +257,8 @@ class Cluster:
             epoch=shard.epoch,
             offset=shard.offset,
             slot_cursors=self.slot_cursors,
+            sent=server.sent,
+            received=server.received,
         )
         if server is shard.primary:
             return attrs.evolve(
@@ -280,7 +293,7 @@ class Cluster:
     def _shard(self, n):
         return self.shards[n % 3]
 
-    def _slot(self, n):
+    def slot(self, n):
         return sorted(TAGS)[n % len(TAGS)]
 
     def _owner(self, slot):
@@ -294,7 +307,7 @@ class Cluster:
         return slots[n % len(slots)] if slots else None
 
     def _may_move(self, slot):
-        return slot not in self.migrations and slot not in self.unnoticed and self._all_up()
+        return slot not in self.migrations and self._all_up()
 
     def _all_up(self):
         return all(shard.primary.up and shard.replica.up and shard.ok for shard in self.shards)
@@ -318,6 +331,8 @@ class Cluster:
     def _carry(self, slot, source, target, count=None):
         keys = set(sorted(key for key in source.keys if key_slot(key) == slot)[:count])
         source.offset, target.offset = source.offset + 1, target.offset + 1
+        source.primary.sent += bool(keys)
+        target.primary.received += len(keys)
         source.keys -= keys
         target.keys |= keys
 

@@ -83,6 +83,28 @@ def test_a_failover_that_a_survey_catches_halfway_undoes_no_reading():
     assert survey(state, heir, B).slots.done == LOW
 
 
+def test_a_slot_is_not_listed_while_its_importer_is_silent():
+    source = attrs.evolve(A, migrating=BAR)
+    requests = next_addresses(survey(ScanState.start(), source), Topology([source]))
+    assert [type(each) for each in requests] == [ScanPage]
+
+
+@pytest.mark.parametrize(
+    ("at_the_page", "at_the_survey", "credit"),
+    [
+        pytest.param((1, 0), (9, 0), LOW, id="keys only leave"),
+        pytest.param((0, 1), (0, 9), LOW, id="keys only arrive"),
+        pytest.param((1, 1), (1, 1), LOW, id="they are back before the page"),
+        pytest.param((0, 0), (1, 1), LOW, id="they leave after the page"),
+        pytest.param((1, 0), (1, 1), SlotSet(), id="they may be away at the page"),
+    ],
+)
+def test_keys_sent_and_received_without_a_mark(begun, at_the_page, at_the_survey, credit):
+    then, now = (attrs.evolve(A, sent=s, received=r) for s, r in (at_the_page, at_the_survey))
+    state = ScanState.from_token(advance(begun, page(begun, then)).to_token())
+    assert survey(state, now, B).slots.done == credit
+
+
 @pytest.mark.parametrize(
     ("change", "verdict"),
     [

@@ -12,6 +12,7 @@ from ffscan._scan.session import lane_of
 from ffscan.state import (
     ALL_SLOTS,
     ScanState,
+    Slots,
     SlotSet,
     Survey,
     Surveyed,
@@ -24,19 +25,23 @@ from ffscan.state import (
     keys_of,
     next_addresses,
 )
-from tests.state.simulator import Cluster
+from tests.state.simulator import TAGS, Cluster
 
 STEPS_TO_END = 150
+AROUND_THE_KEYS = SlotSet.union(SlotSet.span(slot - 2, slot + 3) for slot in TAGS)
+"""Seeded runs scan just these slots. Listing thousands of empty ones is slow."""
 
 
 class Scan:
     """A driver whose requests are answered at one time and applied at another, in any order."""
 
-    def __init__(self, cluster, *, replicas=False):
+    def __init__(self, cluster, *, replicas=False, slots=ALL_SLOTS):
         cluster.mark_start()
         self.cluster, self.seen = cluster, set()
-        self.state = ScanState(replica_slots=ALL_SLOTS if replicas else SlotSet())
-        self.topology, self.in_flight, self.noticing = None, {}, set()
+        self.state = ScanState(
+            slots=Slots(done=ALL_SLOTS - slots), replica_slots=slots if replicas else SlotSet()
+        )
+        self.topology, self.in_flight = None, {}
 
     def send(self, n, between=lambda step: None):
         requests = [
@@ -45,8 +50,6 @@ class Scan:
         ]
         if free := [each for each in requests if lane_of(each) not in self.in_flight]:
             request = free[n % len(free)]
-            if isinstance(request, Survey):
-                self.noticing = set(self.cluster.unnoticed)
             self.in_flight[lane_of(request)] = self.cluster.answer(request, between)
 
     def receive(self, n):
@@ -54,7 +57,6 @@ class Scan:
             observation = self.in_flight.pop(list(self.in_flight)[n % len(self.in_flight)])
             if isinstance(observation, Surveyed):
                 self.topology = observation.topology
-                self.cluster.unnoticed -= self.noticing
             before = self.state
             self.seen.update(keys_of(before, observation))
             self.state = advance(before, observation)
@@ -113,7 +115,7 @@ class ScanUnderFaults(RuleBasedStateMachine):
         inflict(self.cluster, *fault)
         self.scan.step(n)
 
-    @rule(fault=faults, n=numbers, at=st.integers(1, 3))
+    @rule(fault=faults, n=numbers, at=st.integers(1, 4))
     def fault_within_step(self, fault, n, at):
         self.scan.step(n, lambda step: step == at and inflict(self.cluster, *fault))
 
@@ -155,13 +157,37 @@ def under_random_faults(seed):
 
     for _ in range(3):
         fault()
-    scan = Scan(cluster, replicas=rng.random() < 0.25)
+    scan = Scan(cluster, replicas=rng.random() < 0.25, slots=AROUND_THE_KEYS)
     for _ in range(30):
         at = rng.randrange(5)
         scan.step(rng.randrange(360), lambda step, at=at: step == at and fault())
         rng.choice([fault, fault, lambda: scan.send(rng.randrange(360)), lambda: None])()
         if rng.random() < 0.03:
             scan.crash()
+    scan.calm_down()
+
+
+def under_fleeting_migrations(seed):
+    """Keys leave without a mark on their source, and are back a moment later."""
+    rng = random.Random(seed)
+    cluster = Cluster(slot_cursors=seed % 2 == 0)
+    scan = Scan(cluster, replicas=seed % 5 == 0, slots=AROUND_THE_KEYS)
+    returned = set()
+
+    def fault(step=None):
+        n = rng.randrange(360)
+        if rng.random() > 0.3:
+            return
+        if cluster.migrations:
+            returned.update(cluster.migrations)
+            cluster.undo_migration(n)
+        elif cluster.slot(n) not in returned:  # Back and out again in one slot read is invisible.
+            cluster.unmark_source(n)
+
+    for _ in range(40):
+        returned.clear()
+        fault()
+        rng.choice([scan.step, scan.send])(rng.randrange(360), fault)
     scan.calm_down()
 
 
@@ -175,6 +201,7 @@ def under_a_move_per_page(seed):
 def test_no_seeded_run_misses_a_key_or_fails_to_end():
     for seed in range(300):
         under_random_faults(seed)
+        under_fleeting_migrations(seed)
 
 
 @pytest.mark.soak
@@ -182,11 +209,17 @@ def test_no_seeded_run_misses_a_key_or_fails_to_end():
 def test_nor_does_any_of_many_more():
     for seed in range(300, 6000):
         under_random_faults(seed)
+        under_fleeting_migrations(seed)
 
 
 @given(st.integers(0, 2**32))
 def test_the_scan_ends_under_one_slot_move_per_page(seed):
     under_a_move_per_page(seed)
+
+
+def search(run):
+    for seed in range(3000):
+        run(seed)
 
 
 def witness_on_the_last_page_only(patch):
@@ -270,6 +303,14 @@ def no_heed_to_a_silent_successor(patch):
     patch.setattr(Topology, "disputed", property(lambda self: real(attrs.evolve(self, hearsay=()))))
 
 
+def no_count_of_keys_sent(patch):
+    patch.setattr(_passes, "_doubt_after", lambda current, page: None)
+
+
+def no_second_round_in_a_survey(patch):
+    patch.setattr(Topology, "after", lambda self, earlier: self)
+
+
 @pytest.mark.parametrize(
     "take_out",
     [
@@ -287,13 +328,15 @@ def no_heed_to_a_silent_successor(patch):
 )
 def test_without_this_part_of_the_rule_keys_are_missed(take_out, monkeypatch):
     take_out(monkeypatch)
-
-    def search():
-        for seed in range(3000):
-            under_random_faults(seed)
-
     with pytest.raises(AssertionError, match="missed keys"):
-        search()
+        search(under_random_faults)
+
+
+@pytest.mark.parametrize("take_out", [no_count_of_keys_sent, no_second_round_in_a_survey])
+def test_without_this_part_a_fleeting_migration_hides_keys(take_out, monkeypatch):
+    take_out(monkeypatch)
+    with pytest.raises(AssertionError, match="missed keys"):
+        search(under_fleeting_migrations)
 
 
 def test_without_slot_reads_the_scan_does_not_end(monkeypatch):
