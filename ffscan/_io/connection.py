@@ -7,9 +7,8 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-import attrs
 import hiredis
 import redis
 import trio
@@ -19,6 +18,7 @@ from ffscan._io import faults
 from ffscan._io.endpoint import Endpoint, split_address
 from ffscan._tasks import acquire, in_thread
 
+T = TypeVar("T")
 Command = Sequence[bytes | str | int | float]
 
 SOCKET_MARK = "~"
@@ -35,25 +35,17 @@ def pack(commands: Sequence[Command]) -> list[bytes]:
         raise ConfigError("a command's parts must be bytes, UTF-8 text or numbers") from None
 
 
-@attrs.frozen
-class Replies:
-    values: list[Any]
-    """One per command, in bytes. An error reply is a `ServerError` here, and is not raised."""
-    socket: str
-    """Names the socket that they came over, and with it one server process."""
-
-
 class Connection:
-    """Connects on demand. Whoever holds a cursor must compare `Replies.socket`, or the process."""
+    """Connects on demand. Whoever holds a cursor must compare `Link.name`, or the process."""
 
     def __init__(self, endpoint: Endpoint, address: str) -> None:
         self.address = address
         self._endpoint = endpoint
         self._turn = trio.StrictFIFOLock()
-        self._link: _Link | None = None
+        self._link: Link | None = None
 
-    async def exchange(self, packed: bytes, count: int) -> Replies:
-        """Send packed commands and read `count` replies, in one trip to a thread.
+    async def converse(self, talk: Callable[["Link"], T]) -> T:
+        """Let `talk` have the socket, in one trip to a thread.
 
         Cancelling hangs up, which ends the thread at once. The commands may still run.
         """
@@ -61,18 +53,10 @@ class Connection:
         try:
             if self._link is None or self._link.has_gone_stale():
                 self.close()
-                self._link = _Link(self._endpoint, self.address)
-            link = self._link
-            work = functools.partial(link.exchange, packed, count)
-            return Replies(await in_thread(work, interrupt=self.close), link.name)
-        except BaseException:
-            self.close()
-            raise
+                self._link = Link(self._endpoint, self.address)
+            return await in_thread(functools.partial(talk, self._link), interrupt=self.close)
         finally:
             self._turn.release()
-
-    async def ask(self, *commands: Command) -> Replies:
-        return await self.exchange(b"".join(pack(commands)), len(commands))
 
     def close(self) -> None:
         if self._link:
@@ -80,7 +64,7 @@ class Connection:
             self._link = None
 
 
-class _Link(redis.Connection):
+class Link(redis.Connection):
     """redis-py's connection, on a socket that another thread can interrupt at any stage.
 
     redis-py logs in. Replies are then read with hiredis alone, which is faster and keeps in
@@ -92,7 +76,9 @@ class _Link(redis.Connection):
             db=endpoint.db, protocol=2, driver_info=None, socket_timeout=endpoint.timeout
         )  # type: ignore[no-untyped-call]
         self.name = SOCKET_MARK + uuid.uuid4().hex
-        self._endpoint, self._address = endpoint, address
+        """Names the socket, and with it one server process."""
+        self.address, self._endpoint = address, endpoint
+        self.denies_info = False
         self._replies = hiredis.Reader(
             replyError=functools.partial(faults.from_reply, address), notEnoughData=...
         )
@@ -103,7 +89,9 @@ class _Link(redis.Connection):
         self._working = self._hung_up = False
 
     def has_gone_stale(self) -> bool:
-        """Whether the server has closed an idle socket, as its `timeout` setting makes it."""
+        """Whether it has failed, or the server has closed it when idle, as `timeout` makes it."""
+        if self._hung_up:
+            return True
         if self._twin is None or time.monotonic() - self._last_used < _IDLE:
             return False
         try:
@@ -122,23 +110,28 @@ class _Link(redis.Connection):
             if not self._working:
                 self.disconnect()  # type: ignore[no-untyped-call]
 
+    def ask(self, *commands: Command) -> list[Any]:
+        return self.exchange(b"".join(pack(commands)), len(commands))
+
     def exchange(self, packed: bytes, count: int) -> list[Any]:
-        sent = False
+        """Send packed commands and read `count` replies. An error reply is returned, not raised."""
+        sent = answered = False
         with self._guard:
             self._working = True
         try:
             stream = self._stream or self._log_in()
             sent = True
             stream.sendall(packed)
-            return self._read(stream.recv, count)
+            values, answered = self._read(stream.recv, count), True
+            return values
         except (OSError, UnicodeError, redis.RedisError, hiredis.HiredisError) as error:
-            failure: Error = faults.from_exception(self._address, error, self._endpoint, sent=sent)
+            failure: Error = faults.from_exception(self.address, error, self._endpoint, sent=sent)
         finally:
             self._last_used = time.monotonic()
             with self._guard:
                 self._working = False
-                if self._hung_up:
-                    self.disconnect()  # type: ignore[no-untyped-call]
+            if self._hung_up or not answered:
+                self.hang_up()
         raise failure  # Out here it is chained to nothing that could quote a password.
 
     def _read(self, receive: Callable[[int], bytes], count: int) -> list[Any]:
@@ -164,10 +157,10 @@ class _Link(redis.Connection):
 
     def _connect(self) -> socket.socket:
         endpoint = self._endpoint
-        if self._address.startswith("/"):
-            stream = self._dial([(socket.AF_UNIX, self._address)])
+        if self.address.startswith("/"):
+            stream = self._dial([(socket.AF_UNIX, self.address)])
         else:
-            host, port = split_address(self._address)
+            host, port = split_address(self.address)
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             stream = self._dial([(family, target) for family, *_, target in found])
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

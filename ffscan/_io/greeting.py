@@ -8,7 +8,7 @@ from ffscan._text import log
 
 async def introduce(nodes: Nodes, seed: str) -> bytes | None:
     """The seed's reply to CLUSTER NODES, or None if it is to be used as one server."""
-    (listing,) = (await nodes.ask(seed, ("CLUSTER", "NODES"))).values
+    (listing,) = await nodes.ask(seed, ("CLUSTER", "NODES"))
     if isinstance(listing, bytes):
         return listing
     if isinstance(listing, NodeError) and listing.code != "NOPERM":
@@ -16,8 +16,7 @@ async def introduce(nodes: Nodes, seed: str) -> bytes | None:
 
     # HELLO needs no permission. Should even that be hidden, a shard still redirects these keys.
     probes = [("EXISTS", key) for key in ("a", "b", "c")]
-    replies = await nodes.ask(seed, ("HELLO", 2), ("INFO",))
-    hello, info = replies.values
+    hello, info = await nodes.ask(seed, ("HELLO", 2), ("INFO",))
     said = dict(zip(hello[::2], hello[1::2], strict=False)) if isinstance(hello, list) else {}
     info = info if isinstance(info, bytes) else b""
     mode = (
@@ -27,7 +26,7 @@ async def introduce(nodes: Nodes, seed: str) -> bytes | None:
     )
     disabled = "cluster support disabled" in str(listing)
     if not mode and not disabled:
-        answers = (await nodes.ask(seed, *probes)).values
+        answers = await nodes.ask(seed, *probes)
         if any(isinstance(answer, NodeError) for answer in answers):
             mode = "cluster"
     if mode == "sentinel":

@@ -82,8 +82,11 @@ class Pipeline:
     async def _flush(self, batch: list[Parcel]) -> None:
         timed = any(parcel.wants_time for parcel in batch)
         packed = b"".join([_TIME * timed, *(parcel.packed for parcel in batch)])
+        count = timed + sum(parcel.count for parcel in batch)
         try:
-            replies = await self._connection.exchange(packed, timed + sum(p.count for p in batch))
+            values, socket = await self._connection.converse(
+                lambda link: (link.exchange(packed, count), link.name)
+            )
         except NodeError as error:
             self._fail(batch, error)
             # Those behind would only wait out the same timeout, one flush after another.
@@ -94,12 +97,12 @@ class Pipeline:
         except BaseException:
             self._fail(batch, self._closed())
             raise
-        if any(isinstance(v, NodeError) and v.code == "READONLY" for v in replies.values[-1:]):
+        if any(isinstance(v, NodeError) and v.code == "READONLY" for v in values[-1:]):
             self._connection.close()  # The name may lead to the new primary by now.
         start = int(timed)
         for parcel in batch:
-            parcel.values = replies.values[start : start + parcel.count]
-            parcel.socket, parcel.time = replies.socket, timed and replies.values[0]
+            parcel.values = values[start : start + parcel.count]
+            parcel.socket, parcel.time = socket, timed and values[0]
             start += parcel.count
             _wake(parcel)
 

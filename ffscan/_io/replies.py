@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -53,6 +53,11 @@ def has_errors(values: list[Any]) -> bool:
     return not _PLAIN.issuperset(map(type, values))
 
 
+def transaction_outcome(replies: Sequence[Any]) -> Any:
+    """From the replies to MULTI ... EXEC: the results, or the error that kept it from running."""
+    return next((reply for reply in replies if isinstance(reply, ServerError)), replies[-1])
+
+
 def parse_page(reply: Any) -> tuple[str, list[bytes]]:
     """The cursor and the items of a reply to SCAN, SSCAN or ZSCAN. A cursor is opaque text."""
     match expect(reply, list):
@@ -63,8 +68,7 @@ def parse_page(reply: Any) -> tuple[str, list[bytes]]:
 
 def info_field(info: bytes, name: bytes) -> str:
     """One value from a reply to INFO, or "" if it is not there."""
-    _, found, rest = (b"\n" + info).partition(b"\n" + name + b":")
-    return printable(rest[: rest.find(b"\r")]) if found else ""
+    return printable(_raw_field(info, name))
 
 
 def parse_peers(listing: bytes) -> set[Peer]:
@@ -90,12 +94,13 @@ def parse_node(address: str, socket: str, listing: bytes, health: bytes, info: b
         raise _malformed("CLUSTER NODES without a line for the node itself")
     node = _own_line(
         address,
-        info_field(info, b"run_id") or socket,
-        info_field(info, b"valkey_version"),
-        info_field(info, b"redis_version"),
+        socket,
         *line.group(1, 4, 6, 7),
-        _calls(info, b"migrate"),
-        _calls(info, b"restore-asking"),  # what MIGRATE runs on its target
+        _raw_field(info, b"run_id"),
+        _raw_field(info, b"valkey_version"),
+        _raw_field(info, b"redis_version"),
+        _raw_field(info, b"cmdstat_migrate"),
+        _raw_field(info, b"cmdstat_restore-asking"),  # what MIGRATE runs on its target
     )
     if b"cluster_state:ok" not in health and not _only_lacks_coverage(parse_peers(listing)):
         node = attrs.evolve(node, ok=False)
@@ -112,22 +117,23 @@ def standalone_node(address: str, socket: str, info: bytes) -> Node:
 @functools.lru_cache(maxsize=2048)
 def _own_line(
     address: str,
-    process: str,
-    valkey_version: str,
-    redis_version: str,
+    socket: str,
     id: bytes,
     follows: bytes,
     epoch: bytes,
     slots: bytes,
-    sent: int,
-    received: int,
+    run_id: bytes,
+    valkey_version: bytes,
+    redis_version: bytes,
+    sending: bytes,
+    receiving: bytes,
 ) -> Node:
     """Cached, so that a witness whose relevant bytes are unchanged is not parsed again."""
-    version = tuple(map(int, re.findall(r"\d+", valkey_version or redis_version)[:2]))
+    version = tuple(map(int, re.findall(rb"\d+", valkey_version or redis_version)[:2]))
     return Node(
         id=id.decode(),
         address=address,
-        process=process,
+        process=printable(run_id) or socket,
         epoch=int(epoch),
         follows=None if follows == b"-" else follows.decode("latin-1"),
         owned=_owned(slots),
@@ -135,13 +141,19 @@ def _own_line(
         importing=SlotSet.of(map(int, re.findall(rb"\[(\d{1,5})-<-", slots))),
         # The layout is internal, so it is not assumed of versions that nobody has checked.
         slot_cursors=(8, 0) <= version < (10, 0) if valkey_version else (7, 4) <= version < (9, 0),
-        sent=sent,
-        received=received,
+        sent=_calls(sending),
+        received=_calls(receiving),
     )
 
 
-def _calls(info: bytes, command: bytes) -> int:
-    found = re.search(rb"\ncmdstat_%s:calls=(\d+)" % command, info)
+def _raw_field(info: bytes, name: bytes) -> bytes:
+    info = b"\n" + info
+    start = info.find(b"\n%s:" % name)
+    return info[start + len(name) + 2 : info.find(b"\r", start)] if start >= 0 else b""
+
+
+def _calls(statistics: bytes) -> int:
+    found = re.match(rb"calls=(\d+)", statistics)
     return int(found[1]) if found else 0
 
 

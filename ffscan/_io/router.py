@@ -15,9 +15,8 @@ from ffscan._io.connection import Command, Connection, pack
 from ffscan._io.discovery import Discovery
 from ffscan._io.endpoint import Endpoint, split_address
 from ffscan._io.faults import RETRYABLE, UNREACHABLE, Redirect
-from ffscan._io.nodes import transaction_outcome
 from ffscan._io.pipeline import Parcel, Pipeline
-from ffscan._io.replies import checked, expect, has_errors
+from ffscan._io.replies import checked, expect, has_errors, transaction_outcome
 from ffscan._io.view import View
 from ffscan._tasks import back_off
 from ffscan._text import printable

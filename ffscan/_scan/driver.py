@@ -43,7 +43,7 @@ def scan(
     rate: float | None = None,
     **tuning: Unpack[Tuning],
 ) -> contextlib.AbstractAsyncContextManager[AsyncIterator[Page]]:
-    """Scan all primaries at once, each at most one page ahead of the consumer.
+    """Scan all primaries at once, each at most a page, or a few small ones, ahead of the consumer.
 
     A key that exists from start to finish is delivered at least once. The pages end when the
     scan has finished; otherwise they raise a `ScanError`, whose state resumes it.
@@ -70,13 +70,16 @@ async def scan_step(client: Client, state: ScanState, **tuning: Unpack[Tuning]) 
     Each step surveys the cluster and then reads from one node, so `scan` is much faster.
     """
     session = Session(client, starting_state(None, None, state), Options(**tuning))
+
+    async def answer(request: Request) -> Page | None:
+        (outcome,) = await session.ask(request)  # Runs of pages come later in a session.
+        return session.absorb(outcome)
+
     while True:
         # Credit from the survey goes out with the keys, and not as a step of its own.
-        credited = session.absorb(await session.ask(Survey.of(session.state)))
+        credited = await answer(Survey.of(session.state))
         for request in session.requests():
-            if not isinstance(request, Survey) and (
-                page := session.absorb(await session.ask(request))
-            ):
+            if not isinstance(request, Survey) and (page := await answer(request)):
                 return page
         if credited:
             return credited
@@ -88,7 +91,8 @@ class _Pages:
     def __init__(self, session: Session, nursery: trio.Nursery) -> None:
         self._session, self._nursery = session, nursery
         self._in_flight: set[object] = set()
-        self._answers, self._arrivals = trio.open_memory_channel[Outcome](math.inf)
+        self._answers, self._arrivals = trio.open_memory_channel[list[Outcome]](math.inf)
+        self._arrived: list[Outcome] = []
         self._next_survey = math.inf
 
     def __aiter__(self) -> Self:
@@ -100,10 +104,16 @@ class _Pages:
         if not self._in_flight:
             self._dispatch()
         while not session.finished:
-            outcome = await self._arrivals.receive()
-            self._in_flight.remove(lane_of(outcome.request))
+            if self._arrived:
+                await trio.lowlevel.checkpoint_if_cancelled()
+            else:
+                self._arrived = await self._arrivals.receive()
+            outcome = self._arrived.pop(0)
+            if not self._arrived:
+                self._in_flight.remove(lane_of(outcome.request))
             page = session.absorb(outcome)
-            self._dispatch()
+            if not self._arrived:
+                self._dispatch()
             if page:
                 return page
         await trio.lowlevel.checkpoint()

@@ -12,6 +12,9 @@ DEFAULT_COUNT = 8000
 """A page of this size holds a server for a millisecond or two."""
 _NODES_PER_COUNT = 100
 """The witness grows with the cluster, so the default page does too: one more per so many nodes."""
+_MAX_RUN = 8
+_RAMP = 4000
+"""A run grows by one page for each so many keys, so a short scan reads no further ahead."""
 
 
 class Tuning(TypedDict, total=False):
@@ -33,3 +36,12 @@ class Options:
 
     def page_size(self, nodes: int) -> int:
         return self.count or DEFAULT_COUNT * max(1, nodes // _NODES_PER_COUNT)
+
+    def run_length(self, streak: int) -> int:
+        """How many pages to read in one trip to a thread, after so many good ones in a row.
+
+        The trip costs more than a small page. A run holds no more keys than one default page.
+        """
+        if self.rate or not self.count:
+            return 1
+        return max(1, min(_MAX_RUN, DEFAULT_COUNT // self.count, 1 + streak * self.count // _RAMP))

@@ -7,6 +7,7 @@ import trio
 
 from ffscan._errors import (
     AccessError,
+    ConfigError,
     Error,
     NodeError,
     ScanError,
@@ -75,6 +76,7 @@ class Session:
         self._observer = Observer(client, state.filter, options.rate)
         self._view: View | None = None
         self._misses = collections.Counter[tuple[type, str]]()
+        self._streaks = collections.Counter[tuple[type, str]]()
         self._sockets = collections.defaultdict[str, set[str]](set)
         self._trouble: Error | None = None
         self._warned: set[str] = set()
@@ -99,8 +101,11 @@ class Session:
         """Time that the consumer takes is not time spent waiting for the cluster."""
         self._stuck_since = trio.current_time()
 
-    async def ask(self, request: Request) -> Outcome:
-        if misses := self._misses[lane_of(request)]:
+    async def ask(self, request: Request) -> list[Outcome]:
+        """One outcome, or several for a run of pages. Absorb them in order."""
+        lane = lane_of(request)
+        if misses := self._misses[lane]:
+            self._streaks[lane] = 0
             await trio.sleep(back_off(misses))
         try:
             match request:
@@ -108,16 +113,21 @@ class Session:
                     started = trio.current_time()
                     view = await self._observer.survey()
                     self.survey_took = trio.current_time() - started
-                    return Outcome(request, Surveyed(request, view.topology), view)
+                    return [Outcome(request, Surveyed(request, view.topology), view)]
                 case ScanPage():
-                    count = self._options.page_size(
-                        len(self._view.topology.nodes) if self._view else 1
+                    pages = await self._observer.scan_pages(
+                        request,
+                        self._options.page_size(
+                            len(self._view.topology.nodes) if self._view else 1
+                        ),
+                        self._options.run_length(self._streaks[lane]),
                     )
-                    return Outcome(request, await self._observer.scan_page(request, count))
+                    self._streaks[lane] += len(pages)
+                    return [Outcome(page.request, page) for page in pages]
                 case ReadSlots():
-                    return Outcome(request, await self._observer.read_slots(request))
+                    return [Outcome(request, await self._observer.read_slots(request))]
         except Error as error:
-            return Outcome(request, Failed(request), error=error)
+            return [Outcome(request, Failed(request), error=error)]
 
     def absorb(self, outcome: Outcome) -> Page | None:
         """Apply an outcome. Returns a page if the scan got anywhere; raises if it cannot."""
@@ -157,6 +167,11 @@ class Session:
 
     def _note_trouble(self, outcome: Outcome) -> None:
         error, request = outcome.error, outcome.request
+        if isinstance(error, ServerError) and "unknown type name" in str(error):
+            raise ConfigError(
+                f"the server knows no type {self.state.filter.type!r}; "
+                "check its spelling, and that its module is loaded"
+            )
         on_replica = isinstance(request, ScanPage) and request.replica
         if isinstance(error, ServerError) and not on_replica:
             if isinstance(error, AccessError) or not isinstance(error, NodeError):

@@ -4,7 +4,7 @@ import enum
 
 import attrs
 
-from ffscan.state._messages import PageScanned, Survey
+from ffscan.state._messages import PageScanned, ScanPage, Survey
 from ffscan.state._model import Doubt, Pass, Replica, ScanState
 from ffscan.state._slots import ALL_SLOTS, NO_SLOTS, SLOT_COUNT, SlotSet, key_slot
 from ffscan.state._topology import Node, Topology
@@ -105,6 +105,19 @@ def turn_page(current: Pass, page: PageScanned) -> Pass:
         epoch=page.witness.epoch,
         doubt=_doubt_after(current, page),
     )
+
+
+def sequel(page: PageScanned) -> ScanPage | None:
+    """The request that follows an uneventful page. It may be sent before the page is applied."""
+    asked, witness, cursor = page.request.of, page.witness, page.cursor
+    uneventful = (
+        cursor not in ("0", asked.cursor)
+        and (not asked.slot_cursors or (cursor.isdecimal() and _slot_of(cursor) in asked.slots))
+        and check_epoch(asked, witness) is EpochCheck.UNCHANGED
+        and asked.slots <= witness.held
+        and witness.sent == asked.sent
+    )
+    return ScanPage(attrs.evolve(asked, cursor=cursor), page.request.node) if uneventful else None
 
 
 def settle_doubt(current: Pass, survey: Survey, topology: Topology) -> tuple[Pass, SlotSet]:

@@ -36,7 +36,7 @@ class SlotSet:
     @classmethod
     def span(cls, start: int, stop: int) -> "SlotSet":
         """The slots from `start` up to, but without, `stop`."""
-        return cls((1 << stop) - (1 << start) if start < stop else 0)
+        return cls(((1 << stop - start) - 1) << start if start < stop else 0)
 
     @classmethod
     def union(cls, sets: Iterable["SlotSet"]) -> "SlotSet":

@@ -43,11 +43,11 @@ class Node:
         """Whether it is a primary whose claims count."""
         return self.follows is None and self.ok
 
-    @property
+    @functools.cached_property
     def marked(self) -> SlotSet:
         return self.migrating | self.importing
 
-    @property
+    @functools.cached_property
     def held(self) -> SlotSet:
         """The slots whose keys are all here, as far as this node knows."""
         return self.owned - self.marked if self.serving else NO_SLOTS

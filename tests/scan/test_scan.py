@@ -63,6 +63,22 @@ async def test_all_primaries_run_at_once_and_wait_for_the_consumer(cluster):
         assert sorted(each.calls("scan") for each in cluster.primaries) == [1, 1, 2]
 
 
+async def test_small_pages_come_singly_but_are_read_up_to_eight_ahead(server):
+    server.call("DEBUG", "POPULATE", 60_000)
+    leads = []
+
+    def between(number, page):
+        leads.append(server.calls("scan") - number)
+
+    pages = await pages_of(server, between, count=500)
+    assert (leads[0], 1 < max(leads) <= 8) == (0, True)
+    assert len(keys_in(pages)) == len(set(keys_in(pages))) == 60_000
+    assert max(len(page.keys) for page in pages) < 600
+    for i in range(70, 78):
+        rest = await pages_of(server, resume=pages[i].state)
+        assert sorted(keys_in(pages[: i + 1] + rest)) == sorted(keys_in(pages))
+
+
 async def test_resuming_from_any_page_skips_nothing_after_it(deployment):
     keys = fill(deployment, 1000)
     pages = await pages_of(deployment, count=100)

@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from ffscan._scan.session import lane_of
 from ffscan.state import (
     ALL_SLOTS,
+    PageScanned,
     ScanState,
     Slots,
     SlotSet,
@@ -50,11 +51,19 @@ class Scan:
         ]
         if free := [each for each in requests if lane_of(each) not in self.in_flight]:
             request = free[n % len(free)]
-            self.in_flight[lane_of(request)] = self.cluster.answer(request, between)
+            run = self.in_flight[lane_of(request)] = [self.cluster.answer(request, between)]
+            while len(run) <= n % 7 - 4 and isinstance(page := run[-1], PageScanned):
+                if page.replica or not (request := _passes.sequel(page)):
+                    break
+                between(len(run))
+                run.append(self.cluster.answer(request))
 
     def receive(self, n):
         if self.in_flight:
-            observation = self.in_flight.pop(list(self.in_flight)[n % len(self.in_flight)])
+            lane = list(self.in_flight)[n % len(self.in_flight)]
+            observation = self.in_flight[lane].pop(0)
+            if not self.in_flight[lane]:
+                del self.in_flight[lane]
             if isinstance(observation, Surveyed):
                 self.topology = observation.topology
             before = self.state

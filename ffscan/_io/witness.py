@@ -1,0 +1,74 @@
+"""Running commands on one node, with its word about itself attached to the answer."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from ffscan._errors import NodeError, ServerError
+from ffscan._io.connection import Command, Link
+from ffscan._io.replies import checked, expect, parse_node, standalone_node, transaction_outcome
+from ffscan.state import Node
+
+_NODES, _HEALTH = ("CLUSTER", "NODES"), ("CLUSTER", "INFO")
+
+
+@attrs.frozen
+class Witnessed:
+    values: list[Any]
+    witness: Node
+    listing: bytes = b""
+    """The node's reply to CLUSTER NODES."""
+
+
+def witnessed(
+    link: Link, commands: Sequence[Command], *, cluster: bool, replication: bool = False
+) -> Witnessed:
+    """Run `commands` in one transaction with the witness. Blocks. Any error reply is raised."""
+    sections = ["server", *["commandstats"] * cluster, *["replication"] * replication]
+    info: list[Command] = [] if link.denies_info else [("INFO", *sections)]
+    try:
+        if not cluster:
+            return _on_standalone(link, commands, info)
+        try:
+            return _in_transaction(link, commands, info)
+        except NodeError as error:
+            if error.code != "OOM":
+                raise
+        return _between_witnesses(link, commands, info)
+    except ServerError as error:
+        if not (info and _refuses_info(error)):
+            raise
+    link.denies_info = True
+    return witnessed(link, commands, cluster=cluster)
+
+
+def _on_standalone(link: Link, commands: Sequence[Command], info: list[Command]) -> Witnessed:
+    values = link.ask(*commands, *info)
+    about = expect(values.pop(), bytes) if info else b""
+    return Witnessed(checked(values), standalone_node(link.address, link.name, about))
+
+
+def _in_transaction(link: Link, commands: Sequence[Command], info: list[Command]) -> Witnessed:
+    replies = link.ask(("MULTI",), *commands, _NODES, _HEALTH, *info, ("EXEC",))
+    return _split(link, expect(transaction_outcome(replies), list), len(commands))
+
+
+def _between_witnesses(link: Link, commands: Sequence[Command], info: list[Command]) -> Witnessed:
+    """Redis 7.0 queues nothing when it is out of memory, so the witness goes on both sides."""
+    witness = [_NODES, _HEALTH, *info]
+    values = checked(link.ask(*witness, *commands, *witness))
+    before = _split(link, values[: len(witness)], 0)
+    result = _split(link, values[len(witness) :], len(commands))
+    return attrs.evolve(result, witness=before.witness.until(result.witness))
+
+
+def _split(link: Link, values: list[Any], count: int) -> Witnessed:
+    listing, health, *info = (expect(value, bytes) for value in values[count:])
+    witness = parse_node(link.address, link.name, listing, health, b"".join(info))
+    return Witnessed(checked(values[:count]), witness, listing)
+
+
+def _refuses_info(error: ServerError) -> bool:
+    return re.search(r"(?<![|\w])info['`]|command:? info\b", str(error), re.IGNORECASE) is not None
