@@ -86,7 +86,8 @@ def compare(stack, size):
 def costs_on_the_server(server):
     """One command at a time, so that no other process competes for the server's core."""
     scans = [("SCAN", 0, "COUNT", count) for count in (1000, 4000, 8000, 16_000)]
-    for command in *scans, ("CLUSTER", "NODES"), ("CLUSTER", "INFO"), ("INFO", "server"):
+    info = "INFO", "server", "commandstats"
+    for command in *scans, ("CLUSTER", "NODES"), ("CLUSTER", "INFO"), info:
         server.call("CONFIG", "RESETSTAT")
         for slot in range(0, 2000, 100):
             reply = server.call(*(("SCAN", slot, *command[2:]) if command in scans else command))
