@@ -6,8 +6,9 @@ from ffscan.state import KeyFilter, Pass, ScanState, Slots, SlotSet
 from ffscan.state._model import Doubt, Origin, Replica
 
 TOKEN_1 = (
-    "ffs1.8Y7Q2rlueJyLViotTi2yiik1MEhL01LSUcpILM5Q0olWSsMFgGoMDUgG5OmiIgA6wGigHYAzTKlpTaxOdLRSniHQu"
-    "gIgYUwnW3WUDAzM0byYTKmZUH_kGQE9VVJUmgoSMAJ5DCRgDuQZUmwJsnWmwCRiCQzAWKhtECvBpAGyW2JjAXy-trM"
+    "ffs1.nj1RPqy_eJyLViotTi2yiik1MEhL01LSUcpILM5Q0olWSsMFgGoMDUgG5OmiIgA6wGigHYAzTKlpTaxOdLRSniHQu"
+    "gIgYUwnW3WUDAzM0byYTKmZUH_kGQE9VVJUmgoSMAJ5DCRgDuQZUmwJsnWmwCRiCU4olqZKsbFQOyEWg0kDZBfFxgIAqzu"
+    "3ww"
 )
 CONFIG_1 = """
 url = "redis://host"
@@ -43,7 +44,7 @@ def test_a_token_and_a_checkpoint_of_version_1(tmp_path):
         slot_cursors=True,
         replica=Replica(id="n2", process="p2"),
         sent=7,
-        doubt=Doubt(slots=span(290, 301), received=5, cursor="290"),
+        doubt=Doubt(slots=span(290, 301), arrivals=5, first="290", last="295"),
     )
     (tmp_path / "checkpoint").write_text(TOKEN_1 + "\n")
     assert Checkpoint(tmp_path / "checkpoint", None).load() == ScanState.from_token(TOKEN_1)

@@ -40,6 +40,7 @@ from ffscan.state._resume import use_replicas
 from ffscan.state._rule import absorb
 
 _MAX_SOCKETS = 5
+_MAX_SETBACKS = 10
 _GRACE = 1.5
 """Seconds to wait for a slot that has no owner to come back, in case it is changing hands."""
 _QUICK_SURVEY = 0.25
@@ -78,6 +79,7 @@ class Session:
         self._misses = collections.Counter[tuple[type, str]]()
         self._streaks = collections.Counter[tuple[type, str]]()
         self._sockets = collections.defaultdict[str, set[str]](set)
+        self._setbacks = collections.defaultdict[tuple[str, str], list[float]](list)
         self._trouble: Error | None = None
         self._warned: set[str] = set()
         self._found_keys = bool(state.origin)
@@ -140,6 +142,8 @@ class Session:
             self._count_sockets(outcome.view)
         before = self.state
         self.state, keys = absorb(before, outcome.observation)
+        if outcome.view:
+            self._count_setbacks(before)
         if keys or self.finished or _has_advanced(before, self.state, outcome.request):
             self._misses[lane_of(outcome.request)] = self._misses[Survey, ""] = 0
             return self._page(keys)
@@ -162,6 +166,22 @@ class Session:
                     raise StallError(
                         f"the connection to {node.address} keeps being lost, and without INFO a "
                         "cursor cannot outlive it; grant +info, or raise the server's timeout",
+                        self.state,
+                    )
+
+    def _count_setbacks(self, before: ScanState) -> None:
+        """Pages that a survey takes back, time after time, would look like progress too."""
+        doubted = {(each.node, each.doubt.first) for each in before.passes if each.doubt}
+        for each in self.state.passes:
+            if (slots := each.slots & self.state.oversized) and (each.node, each.cursor) in doubted:
+                times = self._setbacks[each.node, each.cursor]
+                times.append(trio.current_time())
+                waited = times[-1] - times[0]
+                if len(times) > _MAX_SETBACKS and waited >= self._options.patience:
+                    raise StallError(
+                        f"no progress for {waited:.0f} s on slots {slots}: they are too large to "
+                        "list, and their node keeps both sending and receiving keys. "
+                        "Resume the scan when that is over",
                         self.state,
                     )
 

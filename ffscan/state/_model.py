@@ -22,10 +22,11 @@ class Doubt:
     """
 
     slots: SlotSet
-    received: int
+    arrivals: int
     """The node's count at the first of these pages."""
-    cursor: str
-    """That of the last of them."""
+    first: str
+    last: str
+    """The cursors that the first and the last of them were asked with."""
 
 
 @attrs.frozen(kw_only=True)

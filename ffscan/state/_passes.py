@@ -120,14 +120,21 @@ def sequel(page: PageScanned) -> ScanPage | None:
     return ScanPage(attrs.evolve(asked, cursor=cursor), page.request.node) if uneventful else None
 
 
-def settle_doubt(current: Pass, survey: Survey, topology: Topology) -> tuple[Pass, SlotSet]:
-    """The pass after a survey, and the slots that it loses: their keys may have been away."""
+def settle_doubt(
+    current: Pass, survey: Survey, topology: Topology, oversized: SlotSet
+) -> tuple[Pass, SlotSet]:
+    """The pass after a survey, and the slots that it loses: their keys may have been away.
+
+    An oversized slot that is lost starts from nothing, so for its sake the pages are repeated.
+    """
     doubt, node, lost = current.doubt, topology.by_id.get(current.node), NO_SLOTS
     if node and check_epoch(current, node) is EpochCheck.VOID:
         node = None
-    if doubt and node and node.received == doubt.received:
+    if doubt and node and node.arrivals == doubt.arrivals:
         lost = doubt.slots & (topology.open | topology.disputed)
         doubt = None if doubt in survey.doubts else doubt
+    elif doubt and doubt.slots & oversized:
+        current, doubt = _rewind(current, doubt), None
     elif doubt:
         lost, doubt = doubt.slots, None
     rest = attrs.evolve(
@@ -140,14 +147,21 @@ def settle_doubt(current: Pass, survey: Survey, topology: Topology) -> tuple[Pas
     return rest, lost & (current.slots | current.read)
 
 
+def _rewind(current: Pass, doubt: Doubt) -> Pass:
+    unread = current.read & doubt.slots
+    return attrs.evolve(
+        current, slots=current.slots | unread, read=current.read - unread, cursor=doubt.first
+    )
+
+
 def _doubt_after(current: Pass, page: PageScanned) -> Doubt | None:
     asked, earlier = page.request.of, current.doubt
     if page.witness.sent == asked.sent:
         return earlier
     slots = current.slots & covered(page)
     if earlier:
-        return attrs.evolve(earlier, slots=earlier.slots | slots, cursor=asked.cursor)
-    return Doubt(slots=slots, received=page.witness.received, cursor=asked.cursor)
+        return attrs.evolve(earlier, slots=earlier.slots | slots, last=asked.cursor)
+    return Doubt(slots=slots, arrivals=page.witness.arrivals, first=asked.cursor, last=asked.cursor)
 
 
 def _slot_of(cursor: str) -> int:

@@ -10,7 +10,7 @@ at the moment of every page, and the rule checks exactly that:
    A mark or a claim anywhere else withholds that credit.
 3. Keys can leave and come back between two surveys, with no mark on their source at any page.
    So the witness also counts keys sent and received. A page that follows a departure is in
-   *doubt* until the next survey, and its slots leave the pass if keys have arrived by then.
+   *doubt* until the next survey, and counts for nothing if keys have arrived by then.
 4. A slot that left a pass, or is half migrated, is listed whole: on its owner, on every other
    primary, and on its owner again, so that a key which moves in between is seen on one side.
 
@@ -156,7 +156,8 @@ def _after_slot_read(state: ScanState, read: SlotsRead) -> tuple[ScanState, list
 def _after_survey(state: ScanState, survey: Survey, topology: Topology) -> ScanState:
     credit = dropped = distrusted = NO_SLOTS
     passes = []
-    for each, lost in (_passes.settle_doubt(each, survey, topology) for each in state.passes):
+    for unsettled in state.passes:
+        each, lost = _passes.settle_doubt(unsettled, survey, topology, state.oversized)
         elsewhere = topology.open | topology.claimed_outside(each.shard)
         # A dispute within the shard is a failover caught halfway. It is waited out.
         confirmed = (each.read & survey.confirms) - (topology.disputed - elsewhere)

@@ -79,6 +79,7 @@ def _slots(digits: str) -> SlotSet:
 
 
 def _pass_fields(each: Pass) -> list[Any]:
+    doubt = each.doubt
     return [
         each.node,
         each.process,
@@ -90,7 +91,7 @@ def _pass_fields(each: Pass) -> list[Any]:
         each.slot_cursors,
         each.replica and attrs.astuple(each.replica),
         each.sent,
-        each.doubt and [_hex(each.doubt.slots), each.doubt.received, each.doubt.cursor],
+        doubt and [_hex(doubt.slots), doubt.arrivals, doubt.first, doubt.last],
     ]
 
 
@@ -99,7 +100,7 @@ def _pass(*fields: Any) -> Pass:
     if replica:
         replica = Replica(id=replica[0], process=replica[1])
     if doubt:
-        doubt = Doubt(slots=_slots(doubt[0]), received=doubt[1], cursor=doubt[2])
+        doubt = Doubt(slots=_slots(doubt[0]), arrivals=doubt[1], first=doubt[2], last=doubt[3])
     return Pass(
         node=node,
         process=process,

@@ -43,6 +43,14 @@ class Node:
         """Whether it is a primary whose claims count."""
         return self.follows is None and self.ok
 
+    @property
+    def arrivals(self) -> int:
+        """A count that changes whenever keys come back, by MIGRATE or with their whole slot.
+
+        A node needs a new epoch to take back a slot that it gave away.
+        """
+        return self.received + self.epoch
+
     @functools.cached_property
     def marked(self) -> SlotSet:
         return self.migrating | self.importing
@@ -74,6 +82,8 @@ class Topology:
     db: int = attrs.field(default=0, kw_only=True)
     hearsay: Sequence[tuple[int, SlotSet]] = attrs.field(default=(), kw_only=True)
     """The epoch and slots with which others list each primary that did not answer."""
+    lost_marks: SlotSet = attrs.field(default=NO_SLOTS, kw_only=True)
+    """Marks from the survey's earlier round, on nodes that have since gone silent or restarted."""
 
     @functools.cached_property
     def by_id(self) -> dict[str, Node]:
@@ -91,7 +101,7 @@ class Topology:
     @functools.cached_property
     def open(self) -> SlotSet:
         """The slots whose keys may be spread over several primaries."""
-        return SlotSet.union(node.marked for node in self.primaries)
+        return SlotSet.union(node.marked for node in self.primaries) | self.lost_marks
 
     @functools.cached_property
     def disputed(self) -> SlotSet:
@@ -114,7 +124,8 @@ class Topology:
     def astray(self) -> SlotSet:
         """The slots whose keys are leaving for a primary that does not say so, or is silent."""
         importing = SlotSet.union(node.importing for node in self.primaries)
-        return SlotSet.union(node.migrating & node.owned for node in self.primaries) - importing
+        leaving = SlotSet.union(node.migrating & node.owned for node in self.primaries)
+        return (leaving - importing) | self.lost_marks
 
     def after(self, earlier: "Topology") -> "Topology":
         """This round of a survey and the one just before it, as one survey.
@@ -133,7 +144,8 @@ class Topology:
                 sent=was.sent,
             )
 
-        return attrs.evolve(self, nodes=[joined(node) for node in self.nodes])
+        both = attrs.evolve(self, nodes=[joined(node) for node in self.nodes])
+        return attrs.evolve(both, lost_marks=earlier.open - both.open)
 
     def replicas(self, primary: str) -> list[Node]:
         return [node for node in self.nodes if node.follows == primary]

@@ -9,6 +9,7 @@ import pytest
 import trio
 
 import ffscan
+from ffscan._scan.observe import Observer
 from ffscan.state import key_slot
 from tests.support.scanning import keys_in, pages_of, steps_of
 from tests.support.servers import everywhere, fill, program, wait_until
@@ -69,6 +70,49 @@ async def test_migrations_that_are_opened_and_undone_on_alternate_pages(new_clus
             cluster.undo_migration(SLOT, target)
 
     assert set(keys_in(await pages_of(cluster, between, match="{a}*", count=100))) == keys
+
+
+@pytest.fixture
+def crowded(new_cluster):
+    """A slot that is too large to list, and a way to send another off its node and back."""
+    cluster = new_cluster()
+    keys = fill(cluster, 20_000, b"{a}%d")
+    fill(cluster, 3, b"{x}%d")
+
+    def out_and_back(*_):
+        for server in cluster.primaries[0], cluster.owners[SLOT]:
+            cluster.move_slot(key_slot("x"), server)
+
+    return cluster, keys, out_and_back
+
+
+async def test_a_large_slot_is_finished_while_its_node_gives_and_takes_keys(crowded):
+    cluster, keys, out_and_back = crowded
+
+    def between(number, page):
+        assert number < 60, "did not end"
+        out_and_back()
+
+    assert set(keys_in(await pages_of(cluster, between, match="{a}*", count=2000))) == keys
+
+
+async def test_it_is_a_stall_if_that_happens_around_every_page(crowded, monkeypatch):
+    cluster, keys, out_and_back = crowded
+    seen, real = [], Observer.scan_pages
+
+    async def scan_pages(*arguments):
+        out_and_back()
+        return await real(*arguments)
+
+    def between(number, page):
+        seen.extend(page.keys)
+        out_and_back()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Observer, "scan_pages", scan_pages)
+        with pytest.raises(ffscan.StallError, match=f"slots {SLOT}: .* and receiving") as caught:
+            await pages_of(cluster, between, match="{a}*", count=2000, patience=1)
+    assert {*seen, *keys_in(await pages_of(cluster, resume=caught.value.state))} == keys
 
 
 async def test_scans_end_and_miss_nothing_under_a_live_reshard(new_cluster):

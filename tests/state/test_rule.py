@@ -105,6 +105,31 @@ def test_keys_sent_and_received_without_a_mark(begun, at_the_page, at_the_survey
     assert survey(state, now, B).slots.done == credit
 
 
+def test_a_new_epoch_may_mean_that_keys_came_back_with_their_slot(begun):
+    state = advance(begun, page(begun, attrs.evolve(A, sent=1)))
+    assert not survey(state, attrs.evolve(A, sent=1, epoch=9), B).slots.done
+
+
+def test_pages_in_doubt_are_repeated_for_a_slot_that_is_too_large_to_list(begun):
+    state = attrs.evolve(begun, oversized=BAR)
+    for cursor, sent in ("7", 0), ("8", 1), ("0", 1):
+        state = advance(state, page(state, attrs.evolve(A, sent=sent), cursor))
+    state = survey(ScanState.from_token(state.to_token()), attrs.evolve(A, sent=1, received=1), B)
+    assert (state.slots.done, state.passes[0].slots, state.passes[0].cursor) == (
+        SlotSet(),
+        LOW,
+        "7",
+    )
+
+
+def test_a_mark_holds_when_its_node_is_silent_in_a_surveys_second_round(begun):
+    state = advance(begun, page(begun, source := attrs.evolve(A, sent=1)))
+    topology = Topology([source]).after(Topology([source, attrs.evolve(B, importing=BAR)]))
+    state = advance(state, Surveyed(Survey.of(state), topology))
+    assert state.slots.done == LOW - BAR
+    assert [type(each) for each in next_addresses(state, topology)] == [Survey]
+
+
 @pytest.mark.parametrize(
     ("change", "verdict"),
     [

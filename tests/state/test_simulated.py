@@ -181,6 +181,8 @@ def under_fleeting_migrations(seed):
     rng = random.Random(seed)
     cluster = Cluster(slot_cursors=seed % 2 == 0)
     scan = Scan(cluster, replicas=seed % 5 == 0, slots=AROUND_THE_KEYS)
+    if seed % 3 == 0:  # Pages in doubt are then repeated, and not made up for by slot reads.
+        scan.state = attrs.evolve(scan.state, oversized=SlotSet.of(TAGS))
     returned = set()
 
     def fault(step=None):
@@ -197,6 +199,9 @@ def under_fleeting_migrations(seed):
         returned.clear()
         fault()
         rng.choice([scan.step, scan.send])(rng.randrange(360), fault)
+    while scan.state.oversized and cluster.migrations:
+        cluster.heal()
+        cluster.finish_migration(0)
     scan.calm_down()
 
 
@@ -316,6 +321,10 @@ def no_count_of_keys_sent(patch):
     patch.setattr(_passes, "_doubt_after", lambda current, page: None)
 
 
+def no_repeat_of_pages_in_doubt(patch):
+    patch.setattr(_passes, "_rewind", lambda current, doubt: current)
+
+
 def no_second_round_in_a_survey(patch):
     patch.setattr(Topology, "after", lambda self, earlier: self)
 
@@ -341,7 +350,9 @@ def test_without_this_part_of_the_rule_keys_are_missed(take_out, monkeypatch):
         search(under_random_faults)
 
 
-@pytest.mark.parametrize("take_out", [no_count_of_keys_sent, no_second_round_in_a_survey])
+@pytest.mark.parametrize(
+    "take_out", [no_count_of_keys_sent, no_repeat_of_pages_in_doubt, no_second_round_in_a_survey]
+)
 def test_without_this_part_a_fleeting_migration_hides_keys(take_out, monkeypatch):
     take_out(monkeypatch)
     with pytest.raises(AssertionError, match="missed keys"):
