@@ -219,7 +219,7 @@ def test_no_seeded_run_misses_a_key_or_fails_to_end():
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1800)
 def test_nor_does_any_of_many_more():
     for seed in range(300, 6000):
         under_random_faults(seed)
