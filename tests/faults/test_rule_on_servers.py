@@ -79,7 +79,7 @@ def crowded(new_cluster):
     keys = fill(cluster, 20_000, b"{a}%d")
     fill(cluster, 3, b"{x}%d")
 
-    def out_and_back(*_):
+    def out_and_back():
         for server in cluster.primaries[0], cluster.owners[SLOT]:
             cluster.move_slot(key_slot("x"), server)
 

@@ -95,7 +95,7 @@ class Scan:
     def calm_down(self):
         self.cluster.heal()
         # A slot that is too large to list has to wait for its migration to end.
-        while self.cluster.heavy in self.cluster.migrations:
+        while {self.cluster.heavy, *self.state.oversized} & self.cluster.migrations.keys():
             self.cluster.finish_migration(0)
         self.run_out()
 
@@ -199,9 +199,6 @@ def under_fleeting_migrations(seed):
         returned.clear()
         fault()
         rng.choice([scan.step, scan.send])(rng.randrange(360), fault)
-    while scan.state.oversized and cluster.migrations:
-        cluster.heal()
-        cluster.finish_migration(0)
     scan.calm_down()
 
 
