@@ -31,11 +31,11 @@ _PASSING = {
     "BUSY": "wait for the script, or kill it",
     "MASTERDOWN": "restore its link to its primary",
     "READONLY": "connect to the primary",
+    "NOREPLICAS": "bring its replicas back, or lower min-replicas-to-write",
 }
 _LASTING = {
     "OOM": "free some memory or raise maxmemory",
     "MISCONF": "see the server's log",
-    "NOREPLICAS": "bring its replicas back",
 }
 RETRYABLE = frozenset({UNREACHABLE, *_PASSING})
 """Codes of refusals that tend to go away. They prove that nothing ran, except from a script."""
@@ -45,6 +45,10 @@ _CERTIFICATE_CURES = {
     "expired": "renew it",
     "not yet valid": "check the clocks",
 }
+_SCRIPT_WRAPPER = re.compile(
+    r"^ERR Error running script \(call to \w+\): (@user_script: ?\d+: )+-?(?=[A-Z]{2,} )"
+)
+"""What Redis 6.2 puts before the error of a command in a script. Later servers put nothing."""
 _DENIED_IN_SCRIPT = re.compile(
     "ERR (Error running script .*?: )?(ACL failure in script|The user executing the script)"
 )
@@ -72,7 +76,7 @@ def from_reply(node: str, text: str) -> ServerError:
     """The error for an error reply from the node at address `node`."""
     # Servers echo the arguments of an unknown command, and those may be secrets.
     text = re.split(", with args beginning with| script: (?=on |[0-9a-f]{40})", text)[0]
-    text = printable(text[:300]).rstrip(". ")
+    text = printable(_SCRIPT_WRAPPER.sub("", text)[:300]).rstrip(". ")
     text = text.removeprefix("EXECABORT Transaction discarded because of: ")
     error = _classify(node, text)
     error.words = text
