@@ -11,11 +11,16 @@ __all__ = ["Witnessed", "witnessed"]
 
 
 def witnessed(
-    link: Link, commands: Sequence[Command], *, cluster: bool, replication: bool = False
+    link: Link,
+    commands: Sequence[Command],
+    *,
+    cluster: bool,
+    replication: bool = False,
+    asking: bool = False,
 ) -> Witnessed:
     """Run `commands` in one transaction with the witness. Blocks. Any error reply is raised."""
     info = [] if link.denies_info else info_commands(cluster=cluster, replication=replication)
-    talk = witnessing(link.address, link.name, commands, info, cluster=cluster)
+    talk = witnessing(link.address, link.name, commands, info, cluster=cluster, asking=asking)
     try:
         asked = next(talk)
         while True:
@@ -27,7 +32,7 @@ def witnessed(
         if not (info and _refuses_info(error)):
             raise
     link.denies_info = True
-    return witnessed(link, commands, cluster=cluster)
+    return witnessed(link, commands, cluster=cluster, asking=asking)
 
 
 def _refuses_info(error: ServerError) -> bool:

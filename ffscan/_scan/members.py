@@ -150,12 +150,14 @@ class _MemberPages:
             match = () if state.match is None else ("MATCH", state.match)
             scan = SCAN_COMMANDS[state.type]
             commands.append((scan, state.key, cursor, "COUNT", self._count, *match))
+            commands.append(("TYPE", state.key))
 
         def talk(link: Link) -> Read:
-            if node.importing & state.remaining:
-                expect(link.ask(("ASKING",))[0], bytes)  # It holds for the whole transaction.
-            said = witnessed(link, commands, cluster=self._nodes.cluster)
-            found = printable(expect(said.values[0], bytes))
+            asking = bool(node.importing & state.remaining)
+            said = witnessed(link, commands, cluster=self._nodes.cluster, asking=asking)
+            # With no transaction, a key that leaves just before its page would seem to end.
+            types = [printable(expect(each, bytes)) for each in said.values[::2]]
+            found = "none" if "none" in types else types[0]
             if not state.type:
                 return Read(said.witness, found)
             next_cursor, items = parse_page(said.values[1])

@@ -5,7 +5,8 @@ hashes, and the seed of that hash belongs to the process. So a member is returne
 key at every page of one iteration on one process, whatever becomes of the key between pages.
 
 1. Each page comes with a witness and the key's type, from the same transaction. It counts only
-   if the process is the one that issued the cursor, is a serving primary, and has the key.
+   if the process is the one that issued the cursor, is a serving primary, and has the key. Where
+   there is no transaction, the node must have the key both before the page and after it.
 2. Each process has a cursor of its own. A key that moves is walked from 0 in its new place, and
    one that comes back goes on where it was.
 3. A node can be wrong about itself: it may have been deposed. So a survey of all nodes chooses

@@ -17,6 +17,7 @@ from ffscan.state._replies import (
 from ffscan.state._topology import Node
 
 _NODES, _HEALTH = ("CLUSTER", "NODES"), ("CLUSTER", "INFO")
+_ASKING = ("ASKING",)
 
 
 @attrs.frozen
@@ -32,9 +33,18 @@ class Witnessed:
 
 
 def witnessing(
-    address: str, socket: str, commands: Sequence[Command], info: list[Command], *, cluster: bool
+    address: str,
+    socket: str,
+    commands: Sequence[Command],
+    info: list[Command],
+    *,
+    cluster: bool,
+    asking: bool = False,
 ) -> Generator[list[Command], list[Any], Witnessed]:
-    """Yields commands to send on one link, and is sent their replies. An error reply is raised."""
+    """Yields commands to send on one link, and is sent their replies. An error reply is raised.
+
+    With `asking`, the commands may use a slot that the node is importing.
+    """
     count = len(commands)
     if not cluster:
         values = (yield [*commands, *info]) if commands or info else []
@@ -42,14 +52,19 @@ def witnessing(
         return Witnessed(raise_first_error(values[:count]), standalone_node(address, socket, about))
 
     witness = [_NODES, _HEALTH, *info]
-    replies = yield [("MULTI",), *commands, *witness, ("EXEC",)]
+    permit = [_ASKING] if asking else []  # It holds for one command, or for one transaction.
+    replies = yield [*permit, ("MULTI",), *commands, *witness, ("EXEC",)]
+    raise_first_error(replies[: len(permit)])
     try:
-        return _split(address, socket, _results(replies), count)
+        return _split(address, socket, _results(replies[len(permit) :]), count)
     except NodeError as error:
         if error.code != "OOM":
             raise
     # Redis up to 7.0 queues nothing when out of memory, so the witness goes on both sides.
-    values = raise_first_error((yield [*witness, *commands, *witness]))
+    singly = [each for command in commands for each in (*permit, command)]
+    values = raise_first_error((yield [*witness, *singly, *witness]))
+    if asking:
+        del values[len(witness) : -len(witness) : 2]
     before = _split(address, socket, values[: len(witness)], 0)
     after = _split(address, socket, values[len(witness) :], count)
     return attrs.evolve(after, witness=before.witness.until(after.witness))

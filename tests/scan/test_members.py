@@ -8,10 +8,11 @@ import pytest
 import trio
 
 import ffscan
+from ffscan._io.sockets import SocketLink
 from ffscan.state import ALL_SLOTS, MemberState, Node, ScanState, Topology, key_slot
 from ffscan.state._member_rule import NotHere, Read, Walk, turn
 from tests.io.test_acl import user
-from tests.support.servers import KIND, everywhere
+from tests.support.servers import KIND, KINDS, everywhere
 
 KEY, SLOT = "big", key_slot("big")
 MEMBERS = {b"m%d" % i for i in range(3000)}
@@ -149,6 +150,44 @@ def test_a_half_migrated_key_is_followed_with_the_least_acl(pair, source_forgets
     faults = {3: lambda: cluster.open_migration(SLOT, target), 7: leave}
     assert members(walk(url, faults)) == MEMBERS
     assert walk(url, key="{big}absent")[-1].state.finished
+
+
+def on_a_full_importer(new_cluster, kind):
+    """A cluster whose hash is on an importing node that is over maxmemory, and that node."""
+    cluster = new_cluster(size=2, kind=kind)
+    store(cluster)
+    target = next(each for each in cluster.primaries if each is not cluster.owners[SLOT])
+    cluster.open_migration(SLOT, target)
+    cluster.move_keys(SLOT, target, 1)
+    target.call("CONFIG", "SET", "maxmemory", 1)
+    return cluster, target
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_key_on_a_full_importing_node_is_walked(new_cluster, kind):
+    """Each command has its ASKING, also where the node refuses a transaction."""
+    cluster, _ = on_a_full_importer(new_cluster, kind)
+    assert members(walk(cluster, patience=3)) == MEMBERS
+
+
+def test_a_key_that_leaves_between_its_type_and_its_page_is_followed(new_cluster, monkeypatch):
+    """Without a transaction, the empty page of a key that has just left does not end the walk."""
+    cluster, target = on_a_full_importer(new_cluster, "redis7")
+    ask, faults = SocketLink.ask, [lambda: cluster.undo_migration(SLOT, target)]
+
+    def ask_slowly(link, *commands):
+        names = [command[0] for command in commands]
+        if "HSCAN" not in names or "MULTI" in names or not faults:
+            return ask(link, *commands)
+        cut = names.index("HSCAN")
+        replies = ask(link, *commands[:cut])
+        faults.pop()()
+        cluster.open_migration(SLOT, target)
+        return replies + ask(link, *commands[cut:])
+
+    monkeypatch.setattr(SocketLink, "ask", ask_slowly)
+    assert members(walk(cluster)) == MEMBERS
+    assert not faults
 
 
 def test_a_key_that_comes_back_goes_on_where_it_was(pair):
