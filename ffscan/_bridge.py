@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 import trio
 
 from ffscan._io.faults import client_closed
-from ffscan._tasks import START_THREAD
+from ffscan._tasks import START_THREAD, Owner, refuse_gevent
 from ffscan._workers import Workers
 
 T = TypeVar("T")
@@ -21,9 +21,14 @@ _MOST_AHEAD = 8
 
 
 class Bridge:
-    """A Trio run that takes work from other threads, from when it has `started` until `close`."""
+    """A Trio run that takes work from other threads, from when it has `started` until `close`.
+
+    A forked child has no such run. There it refuses work, and there is nothing to close.
+    """
 
     def __init__(self) -> None:
+        refuse_gevent()
+        self.owner = Owner()
         self.started = Future[None]()
         self.ended = Future[None]()
         self._is_closed = False
@@ -54,13 +59,21 @@ class Bridge:
     def is_this_thread(self) -> bool:
         return self._thread is threading.current_thread()
 
+    @property
+    def _has_lost_its_threads(self) -> bool:
+        """Python's exit and a fork both stop the other threads, perhaps within a lock."""
+        return sys.is_finalizing() or self.owner.is_elsewhere
+
     def soon(self, action: Callable[..., object], *args: object) -> None:
         """Have Trio call `action`, which must not raise. Actions keep their order."""
+        if self.owner.is_elsewhere:
+            return
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(action, *args)
 
     def start(self, work: Callable[[], Awaitable[T]]) -> "Errand[T]":
         """Run `work` as a Trio task. Raises `Error` once the bridge is closed."""
+        self.owner.require()
         errand = Errand(self, work)
         with self._closing:
             if self._is_closed:
@@ -89,18 +102,19 @@ class Bridge:
 
     def close(self) -> None:
         """Cancel all work. It has `ended` when that work has unwound."""
-        if sys.is_finalizing():  # Python has stopped the other threads, perhaps within a lock.
+        if self._has_lost_its_threads:
             return
         with self._closing:
             self._is_closed = True
-        self.started.add_done_callback(lambda _: self.soon(self._cancel_all))
+        self.started.add_done_callback(self._cancel_all)
 
-    def _cancel_all(self) -> None:
-        self._nursery.cancel_scope.cancel()
+    def _cancel_all(self, started: Future[None]) -> None:
+        if not started.exception():
+            self.soon(self._nursery.cancel_scope.cancel)
 
     def join(self) -> None:
-        """Block until the thread has ended, unless it is this thread or Python is exiting."""
-        if not sys.is_finalizing() and not self.is_this_thread:
+        """Block until the thread has ended, unless it is this thread or is gone already."""
+        if not self._has_lost_its_threads and not self.is_this_thread:
             self._thread.join()
 
 
@@ -150,6 +164,7 @@ class ReadAhead(Generic[T]):
 
     @property
     def next_page(self) -> Future[T | None]:
+        self._bridge.owner.require()
         return self._queue[0]
 
     def take(self) -> T | None:

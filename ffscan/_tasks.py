@@ -1,7 +1,9 @@
 """Helpers for Trio tasks and threads."""
 
 import contextlib
+import os
 import random
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -21,12 +23,47 @@ START_THREAD = trio.lowlevel.RunVar[Callable[..., None]](
 
 
 def require_trio() -> None:
-    """Raise `RuntimeError`, with the cure, under any other event loop."""
+    """Raise `RuntimeError`, with the cure, under any other event loop. See also `refuse_gevent`."""
+    refuse_gevent()
     if not trio.lowlevel.in_trio_run():
         raise RuntimeError(
             "this call needs Trio; under asyncio, use the one of the same name in ffscan.aio, "
             "such as ffscan.aio.connect, ffscan.aio.scan or ffscan.aio.run_scanners"
         )
+
+
+def refuse_gevent() -> None:
+    """Raise `Error` if gevent has replaced a part of Python on which Trio or its threads depend."""
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey and any(map(monkey.is_module_patched, ["threading", "queue", "socket", "select"])):
+        raise Error(
+            "gevent has monkey-patched this process, and ffscan needs Python's own threads, "
+            "queues, sockets and select; use ffscan in a process that is not patched, such as the "
+            "ffscan command in a subprocess"
+        )
+
+
+class Owner:
+    """The process that made something with threads or sockets.
+
+    A forked child has none of the threads, and whatever it does to a socket reaches its parent.
+    """
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether this process has only inherited the thing, and so must not even close it."""
+        return self._pid != os.getpid()
+
+    def require(self) -> None:
+        """Raise `Error` in any other process."""
+        if self.is_elsewhere:
+            raise Error(
+                f"this client or scan was opened in process {self._pid} and inherited through "
+                "fork, so its threads and connections are not here; open a new one after the fork"
+            )
 
 
 @contextlib.asynccontextmanager

@@ -11,7 +11,7 @@ from ffscan._io.endpoint import Endpoint
 from ffscan._io.faults import client_closed
 from ffscan._io.replies import MalformedReplyError
 from ffscan._io.witness import Witnessed, witnessed
-from ffscan._tasks import acquire
+from ffscan._tasks import Owner, acquire
 
 T = TypeVar("T")
 
@@ -24,13 +24,15 @@ class Nodes:
     def __init__(self, endpoint: Endpoint, transport: Transport) -> None:
         self.endpoint = endpoint
         self.cluster = True
+        self.owner = Owner()
         self._transport = transport
         self._closed = False
         self._connections: dict[str, Connection] = {}
         self._room = trio.Semaphore(_MAX_AT_ONCE)
 
     async def converse(self, address: str, talk: Callable[[Link], T]) -> T:
-        """Let `talk` use the link to `address`. Raises `Error` if the client is closed."""
+        """Let `talk` use the link to `address`. Raises `Error` if closed or inherited."""
+        self.owner.require()
         self._refuse_if_closed()
         if address not in self._connections:
             self._connections[address] = self._transport(self.endpoint, address)

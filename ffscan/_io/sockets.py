@@ -19,7 +19,7 @@ from ffscan._io.connection import Link, Transport
 from ffscan._io.endpoint import Endpoint, split_address
 from ffscan._io.limits import SizeLimit
 from ffscan._io.login import log_in
-from ffscan._tasks import acquire, in_thread
+from ffscan._tasks import Owner, acquire, in_thread
 from ffscan.state._topology import SOCKET_MARK
 
 T = TypeVar("T")
@@ -39,12 +39,14 @@ class SocketConnection:
         self._endpoint = endpoint
         self._lock = trio.StrictFIFOLock()
         self._link: SocketLink | None = None
+        self._owner = Owner()
 
     async def converse(self, talk: Callable[[Link], T]) -> T:
         """Let `talk` have the socket, in one trip to a thread.
 
         Cancelling hangs up, which ends the thread at once. The commands may still run.
         """
+        self._owner.require()
         await acquire(self._lock)
         try:
             if self._link is None or self._link.has_gone_stale():
@@ -55,7 +57,7 @@ class SocketConnection:
             self._lock.release()
 
     def close(self) -> None:
-        if self._link:
+        if self._link and not self._owner.is_elsewhere:
             self._link.hang_up()
             self._link = None
 

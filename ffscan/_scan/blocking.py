@@ -38,6 +38,7 @@ def scan_pages(
             at the first page, if it is of another cluster.
         ServerError: At the first page, if the server cannot be used.
         ScanError: If the scan cannot go on. Its `state` resumes it.
+        Error: Under gevent's monkey patching, or in a child that was forked after the first page.
     """
     options = Options(
         count=count,

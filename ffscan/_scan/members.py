@@ -104,6 +104,7 @@ class _MemberPages:
         return self
 
     async def __anext__(self) -> MemberPage:
+        self._nodes.owner.require()
         async with self._one_at_a_time:
             self._walk = self._walk.waiting(trio.current_time())
             while not self._closed:

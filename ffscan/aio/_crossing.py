@@ -40,8 +40,10 @@ async def result_of(future: Future[T]) -> T:
     return future.result()
 
 
-async def outlast(future: Future[Any]) -> None:
-    """Wait for `future` even if cancelled, and be cancelled only then."""
+async def outlast(bridge: Bridge, future: Future[Any]) -> None:
+    """Wait for the bridge's `future` even if cancelled, and be cancelled only then."""
+    if bridge.owner.is_elsewhere:  # The work goes on in the parent, and never ends here.
+        return
     ended = _ending_of(future)
     cancellation = None
     while not ended.is_set():
@@ -74,7 +76,7 @@ async def on_trio(bridge: Bridge, work: Callable[[], Awaitable[T]]) -> T:
         return await result_of(errand.result)
     except asyncio.CancelledError:
         errand.cancel()
-        await outlast(errand.result)
+        await outlast(bridge, errand.result)
         raise
 
 
@@ -109,8 +111,8 @@ async def enter_on_trio(
 
     async def leave(_type: object, error: BaseException | None, _traceback: object) -> None:
         holder.cancel()
-        await outlast(holder.result)
-        if error is None and not holder.was_cancelled:
+        await outlast(bridge, holder.result)
+        if error is None and not holder.was_cancelled and not bridge.owner.is_elsewhere:
             holder.result.result()
 
     stack.push_async_exit(leave)
@@ -121,7 +123,7 @@ async def close_and_join(bridge: Bridge) -> None:
     """End the bridge's threads, even if cancelled."""
     bridge.close()
     try:
-        await outlast(bridge.ended)
+        await outlast(bridge, bridge.ended)
     finally:
         if bridge.ended.done():
             bridge.join()
@@ -131,6 +133,7 @@ class Pages(Generic[T]):
     """Trio's pages. One whose wait is cancelled is kept for the next."""
 
     def __init__(self, bridge: Bridge, pages: AsyncIterator[T]) -> None:
+        self._bridge = bridge
         self._ahead = ReadAhead(bridge, pages)
         self._is_closed = False
 
@@ -151,7 +154,7 @@ class Pages(Generic[T]):
     async def aclose(self) -> None:
         self._is_closed = True
         self._ahead.reader.cancel()
-        await outlast(self._ahead.reader.result)
+        await outlast(self._bridge, self._ahead.reader.result)
 
 
 # From Trio to asyncio
