@@ -26,6 +26,7 @@ _HOMES = {
     "_deadlines.scanner": ("DeadlineScanner", "DueItem"),
     "_keyspace.calls": ("delete_keys", "expire_keys"),
     "_keyspace.cleaning": ("Changes",),
+    "_keyspace.primaries": ("Surroundings",),
     "_keyspace.scanner": ("KeyspaceScanner",),
     "_keyspace.where": ("Where",),
     "_keyspace.stats": ("key_stats",),
@@ -78,6 +79,7 @@ __all__ = [
     "StallError",
     "Stuck",
     "Summary",
+    "Surroundings",
     "SuspensionTimeoutScanner",
     "TokenError",
     "UncoveredSlotsError",
@@ -120,6 +122,7 @@ if TYPE_CHECKING:
     from ffscan._io.client import Client, connect
     from ffscan._keyspace.calls import delete_keys, expire_keys
     from ffscan._keyspace.cleaning import Changes
+    from ffscan._keyspace.primaries import Surroundings
     from ffscan._keyspace.scanner import KeyspaceScanner
     from ffscan._keyspace.stats import key_stats
     from ffscan._keyspace.stats_result import KeyStats

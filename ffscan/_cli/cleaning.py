@@ -17,10 +17,11 @@ from ffscan._cli.progress import ProgressBar
 from ffscan._cli.signals import run_until_signal
 from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
-from ffscan._errors import ConfigError, Error, describe
+from ffscan._errors import ConfigError, Error, TokenError, describe
 from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._keyspace.cleaning import Changes, Cleaning, takes_every_key
+from ffscan._keyspace.primaries import Surroundings
 from ffscan._keyspace.where import Where
 from ffscan._keyspace.writes import Delete, Expire, Write
 from ffscan._scan.options import Options
@@ -84,6 +85,9 @@ def delete(**flags: Any) -> Status:
 @click.command(cls=_Strict)
 @click.option("--ttl", type=options.DURATION, required=True, help="Their new life, such as 1d.")
 @click.option("--jitter", type=options.DURATION, help="Add up to so much to each, such as 1h.")
+@click.option(
+    "--allow-eviction", is_flag=True, help="Even if a full server would then evict them at once."
+)
 @_common_flags
 def expire(ttl: float, jitter: float | None, **flags: Any) -> Status:
     """Shorten the selected keys' lives, and print them. Without --yes, only preview."""
@@ -106,6 +110,7 @@ def _clean(
     checkpoint: Path | None,
     shard: tuple[int, int] | None,
     style: str,
+    allow_eviction: bool = False,
     **tuning: Any,
 ) -> Status:
     if checkpoint:
@@ -128,6 +133,7 @@ def _clean(
         limit=limit,
         keys_per_second=keys_per_second,
         dry_run=not yes,
+        allow_eviction=allow_eviction,
     )
     command = _Command(job, style, checkpoint)
     try:
@@ -139,6 +145,8 @@ def _clean(
         status = Status.FAILED
     finally:
         command.save()
+    if command.surroundings:
+        say(str(command.surroundings))
     say(command.closing_line())
     return status
 
@@ -153,6 +161,7 @@ class _Command:
         self._bar = ProgressBar()
         self._started = time.monotonic()
         self._so_far = Changes(state=job.start)
+        self.surroundings: Surroundings | None = None
         self._printed = 0
         self._spent_before = 0
         self._was_complete = False
@@ -165,9 +174,15 @@ class _Command:
         job = self._job
         identity = Job(job.write.verb, job.where, job.start.shard, attrs.asdict(job.write))
         checkpoint = Checkpoint(path, self._out, identity)
+        if job.limit is not None and path.exists() and not path.stat().st_size:
+            raise TokenError(
+                f"checkpoint {path} is empty, so it does not say how much of --max is spent; "
+                "restore it, or remove it to begin again with the whole of --max"
+            )
         if saved := checkpoint.load():
             require_filter(saved, job.start.filter)
-            self._so_far = Changes(state=saved, primaries=checkpoint.counters.get("primaries", 0))
+            primaries, place = (checkpoint.counters.get(each, 0) for each in ("primaries", "place"))
+            self._so_far = Changes(state=saved, primaries=primaries, place=place)
             self._spent_before = checkpoint.counters.get("spent", 0)
             self._was_complete = saved.complete
             self._out.end_torn_record()
@@ -189,7 +204,7 @@ class _Command:
         return Status.CLEAN if done.complete else Status.UNCLEAN
 
     async def _take(self, progress: Changes) -> None:
-        self._so_far = progress
+        self._so_far, self.surroundings = progress, progress.surroundings
         self._was_complete &= progress.state.complete
         self._note_spent()
         out = self._out
@@ -198,6 +213,7 @@ class _Command:
         self._printed += len(progress.keys)
         if self._checkpoint:
             self._checkpoint.note(progress.state)
+            self._checkpoint.counters["place"] = progress.place
             if progress.primaries != self._checkpoint.counters.get("primaries"):
                 # The state that these primaries vouch for must be on disk before they are.
                 await out.wait_until_taken()
@@ -237,6 +253,8 @@ class _Command:
             parts.append(f"{unsure:,} more may have been, and are not listed")
         if so_far.limit_reached:
             parts.append(f"--max {self._job.limit} is reached, and keys are left")
+        elif so_far.unvouched:
+            parts.append(f"no server vouches for the idle times in slots {so_far.state.gaps}")
         elif so_far.state.gaps:
             parts.append(f"slots {so_far.state.gaps} are missing")
         if self._job.dry_run:

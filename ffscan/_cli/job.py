@@ -36,6 +36,7 @@ class Job:
     def terms(self) -> dict[str, Any]:
         """The conditions and settings that are in force, by name."""
         terms = {**attrs.asdict(self.where), **self.settings}
+        del terms["trust_idle_times"]  # A job that a server cannot vouch for can go on with it.
         return {
             name: each for name, each in terms.items() if each is not None and each is not False
         }

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+import attrs
 import click
 
 from ffscan._io.client import PATIENCE
@@ -62,12 +63,12 @@ SECONDS = _Parsed("seconds", _seconds_or_duration)
 
 
 def _gathering_where(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Hand the command one `where` in place of the three conditions."""
+    """Hand the command one `where` in place of the flags of the conditions."""
 
     @functools.wraps(command)
-    def call(*, no_ttl: bool, idle_for: float | None, larger_than: int | None, **rest: Any) -> Any:
-        where = Where(no_ttl=no_ttl, idle_for=idle_for, larger_than=larger_than)
-        return command(where=where, **rest)
+    def call(**flags: Any) -> Any:
+        where = Where(**{name: flags.pop(name) for name in attrs.fields_dict(Where)})
+        return command(where=where, **flags)
 
     return call
 
@@ -107,6 +108,9 @@ selection = _all_of(
     click.option("--type", type=TEXT, help="Only keys of this type."),
     click.option("--no-ttl", is_flag=True, help="Only keys that never expire."),
     click.option("--idle-for", type=DURATION, help="Only keys unused for so long, such as 30d."),
+    click.option(
+        "--trust-idle-times", is_flag=True, help="Believe them beyond what a server can vouch for."
+    ),
     click.option("--larger-than", type=SIZE, help="Only keys above this size, such as 1MB."),
     _gathering_where,
 )

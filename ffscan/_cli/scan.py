@@ -17,10 +17,12 @@ from ffscan._cli.signals import run_until_signal
 from ffscan._cli.status import Status
 from ffscan._cli.stdout import OutputError, Stdout
 from ffscan._errors import ScanError, describe
-from ffscan._io.client import Client, open_client
+from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._keyspace.facts import Column
-from ffscan._keyspace.selection import require_answers, select
+from ffscan._keyspace.primaries import Primaries
+from ffscan._keyspace.selection import select
+from ffscan._keyspace.selector import Selector, open_selector
 from ffscan._keyspace.where import Where
 from ffscan._scan.options import Options
 from ffscan._service.url import require_url
@@ -88,6 +90,8 @@ def scan(
     finally:
         if export.checkpoint:
             export.checkpoint.save()
+    if export.primaries:
+        say(str(export.primaries.surroundings))
     say(export.closing_line())
     return status
 
@@ -108,6 +112,7 @@ class _Export:
         self._was_complete = False
         self._read_replicas = False
         self._resumed_from_replicas = False
+        self.primaries: Primaries | None = None
         job = Job("scan", where, state.shard)
         self.checkpoint = Checkpoint(path, self._out, job) if path else None
         if self.checkpoint:
@@ -120,14 +125,20 @@ class _Export:
             self.checkpoint.write(self._state)
 
     async def run(self, endpoint: Endpoint, tuning: Options) -> Status:
-        async with open_client(endpoint, tuning.patience) as client:
-            await require_answers(client, self._columns)
-            return await self._print_keys(client, tuning)
+        async with (
+            open_client(endpoint, tuning.patience) as client,
+            open_selector(client, self._where) as selector,
+        ):
+            await selector.require(self._columns)
+            self.primaries = selector.primaries
+            await self._print_keys(selector, tuning)
+            await self.primaries.hear_all()
+        return Status.CLEAN if self._state.complete else Status.UNCLEAN
 
-    async def _print_keys(self, client: Client, tuning: Options) -> Status:
+    async def _print_keys(self, selector: Selector, tuning: Options) -> None:
         out = self._out
         async with (
-            select(client, self._state, tuning, self._where, self._columns) as pages,
+            select(selector, self._state, tuning, self._columns) as pages,
             background() as nursery,
         ):
             if self.checkpoint:
@@ -149,7 +160,6 @@ class _Export:
                     bar.show(page.state.progress, f"{plural(self._keys, 'key')}, {rate:,.0f}/s")
             if self.checkpoint:
                 await out.wait_until_taken()
-        return Status.CLEAN if self._state.complete else Status.UNCLEAN
 
     def closing_line(self) -> str:
         state = self.checkpoint.saved if self.checkpoint else self._state

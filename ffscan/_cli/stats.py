@@ -86,8 +86,10 @@ def stats(
     text = _as_json(result) if style == "json" else render(result, terminal=out.is_terminal)
     trio.run(out.write, text.encode())
     if style == "json" or not out.is_terminal:
-        for line in caveats(result):
+        for line in caveats(attrs.evolve(result, unvouched=())):  # Those have been logged.
             say(line)
+    if style == "json":
+        say(str(result.surroundings))
     if status is Status.CLEAN and not result.complete:
         return Status.UNCLEAN
     return status

@@ -32,6 +32,7 @@ def render(stats: KeyStats, *, terminal: bool) -> str:
     page = io.StringIO()
     console = _console(page, terminal)
     console.print(_headline(stats), style="bold")
+    console.print(f"{stats.surroundings}.".capitalize())
     for line in caveats(stats):
         console.print(line, style="yellow")
     if stats.keys:
@@ -76,6 +77,7 @@ def caveats(stats: KeyStats) -> Iterator[str]:
             f"These figures are partial: about {min(stats.progress, 0.99):.0%} was scanned, "
             f"with {plural(stats.missing_slots, 'slot')} unfinished."
         )
+    yield from stats.unvouched
     if stats.overcount_keys:
         amount = plural(stats.overcount_keys, "key")
         if stats.overcount_bytes is not None:

@@ -22,6 +22,7 @@ from ffscan._io.router import Router
 from ffscan._io.scripts import Scripts, note_repeatable, own_error
 from ffscan._io.sentinel import open_sentinels
 from ffscan._io.sockets import SOCKETS
+from ffscan._io.untouching import untouching
 from ffscan._tasks import require_trio, shielded_background
 from ffscan._text import log, printable
 
@@ -40,6 +41,10 @@ class Internals(NamedTuple):
     nodes: Nodes
     discovery: Discovery
     router: Router
+    replicas: Nodes
+    """For replicas, which neither a survey nor the sentinels need to have named."""
+    untouching: "Callable[[], Client]"
+    """Gives the client for jobs. It has its own connections, which leave idle times alone."""
     carry: "Callable[[Callable[[Client], Awaitable[Any]]], Awaitable[Any]] | None" = None
     """If the client is for another event loop, what runs work on Trio with Trio's client."""
 
@@ -305,16 +310,22 @@ async def open_client(
     endpoint: Endpoint, patience: float, transport: Transport = SOCKETS
 ) -> AsyncIterator[Client]:
     """Like `connect`. The client waits out a passing fault for `patience` seconds."""
-    async with open_sentinels(endpoint, transport) as sentinels:
-        if sentinels:
+    async with contextlib.AsyncExitStack() as stack:
+        replicas = stack.enter_context(contextlib.closing(Nodes(endpoint, transport)))
+        if sentinels := await stack.enter_async_context(open_sentinels(endpoint, transport)):
             transport = sentinels.connection
-        with contextlib.closing(Nodes(endpoint, transport)) as nodes:
-            discovery = Discovery(nodes, sentinels)
-            await discovery.start()
-            async with shielded_background() as nursery:
-                router = Router(endpoint, transport, discovery, nursery, patience)
-                with contextlib.closing(router):
-                    yield Client(Internals(nodes, discovery, router))
+        nodes = stack.enter_context(contextlib.closing(Nodes(endpoint, transport)))
+        discovery = Discovery(nodes, sentinels)
+        await discovery.start()
+        nursery = await stack.enter_async_context(shielded_background())
+
+        def new_client(transport: Transport) -> Client:
+            router = Router(endpoint, transport, discovery, nursery, patience)
+            stack.callback(router.close)
+            return Client(Internals(nodes, discovery, router, replicas, lambda: for_jobs))
+
+        for_jobs = new_client(untouching(transport))
+        yield new_client(transport)
 
 
 def _read_atomic_batch(replies: Sequence[Any], _node: str) -> Any:

@@ -32,6 +32,8 @@ class Link:
     address: str
     denies_info = False
     """Set once the server has refused INFO on this link."""
+    is_untouching = False
+    """Set once the server has been asked to leave idle times alone for this link."""
 
     def exchange(self, packed: bytes, count: int) -> list[Any]:
         """Send packed commands and return their `count` replies. May block.

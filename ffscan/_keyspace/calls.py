@@ -56,7 +56,7 @@ async def delete_keys(client: Client, **arguments: Unpack[Arguments]) -> Changes
         count, rate, patience, allow_non_covered_slots: As for `scan`.
 
     Raises:
-        ConfigError: An argument is wrong. `TokenError` if `resume` is of another scan or cluster.
+        ConfigError: An argument is wrong. `TokenError` if `resume` is of another scan or server.
         ServerError: A server denies a write, or cannot answer a condition.
         ScanError: A fault outlasted `patience`. Its `state` resumes the job, but after a failover
             resume from the latest `Changes`, which make up for undone writes.
@@ -65,7 +65,12 @@ async def delete_keys(client: Client, **arguments: Unpack[Arguments]) -> Changes
 
 
 async def expire_keys(
-    client: Client, *, ttl: float, jitter: float = 0, **arguments: Unpack[Arguments]
+    client: Client,
+    *,
+    ttl: float,
+    jitter: float = 0,
+    allow_eviction: bool = False,
+    **arguments: Unpack[Arguments],
 ) -> Changes:
     """Make every selected key expire. A key that would expire sooner anyway is left alone.
 
@@ -74,8 +79,11 @@ async def expire_keys(
     Args:
         ttl: The seconds that a key has left to live, from 0.001.
         jitter: Up to so many seconds are added to `ttl`. How many depends on the key's name alone.
+        allow_eviction: Go ahead on a full server that evicts keys as soon as they have a TTL.
+            Otherwise that is a `ServerError`.
     """
-    return await _clean(client, Expire(ttl=ttl, jitter=jitter), **arguments)
+    write = Expire(ttl=ttl, jitter=jitter)
+    return await _clean(client, write, allow_eviction=allow_eviction, **arguments)
 
 
 async def _clean(
@@ -96,6 +104,7 @@ async def _clean(
     rate: float | None = None,
     patience: float = PATIENCE,
     allow_non_covered_slots: bool = False,
+    allow_eviction: bool = False,
 ) -> Changes:
     _checks.optional(_checks.function)("on_progress", on_progress)
     options = Options(
@@ -110,6 +119,7 @@ async def _clean(
         limit=limit,
         keys_per_second=keys_per_second,
         dry_run=dry_run,
+        allow_eviction=allow_eviction,
     )
     return await job.run(client, _state_to_resume(resume, job.start), on_progress)
 
@@ -118,10 +128,9 @@ def _state_to_resume(resume: Changes | ScanState | str | None, start: ScanState)
     """A state does not hold `where`, so it is never allowed to stand in for the selection."""
     if resume is None:
         return Changes(state=start)
-    primaries = 0
+    saved = Changes(state=start)
     if isinstance(resume, Changes):
-        primaries = resume.primaries
-        resume = resume.state
+        saved, resume = resume, resume.state
     if isinstance(resume, str):
         resume = ScanState.from_token(resume)
     if not isinstance(resume, ScanState):
@@ -132,4 +141,4 @@ def _state_to_resume(resume: Changes | ScanState | str | None, start: ScanState)
             f"the saved job is of shard {resume.shard}, not {start.shard}; "
             "resume it with its own shard, or start a new job"
         )
-    return Changes(state=resume, primaries=primaries)
+    return Changes(state=resume, primaries=saved.primaries, place=saved.place)

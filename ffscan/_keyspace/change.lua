@@ -3,17 +3,41 @@
 -- KEYS[1]  the key
 -- ARGV[1]  its new life in milliseconds, or 0 to delete it
 -- ARGV[2]  its type, in lower case
--- ARGV[3]  anything, if it must have no TTL
--- ARGV[4]  the seconds for which it must have been idle
--- ARGV[5]  the bytes that it must exceed
+-- ARGV[3]  'key' if it must have no TTL, or 'fields' if a hash must also have a field without one
+-- ARGV[4]  the bytes that it must exceed
+-- ARGV[5]  the seconds for which it must have been idle, and with that:
+-- ARGV[6]  the greatest idle time that can be believed
+-- ARGV[7]  the replication stream of the primary that has vouched for its idle times
 --
--- A condition that is '' does not apply. The replies are those of `Outcome` in writes.py.
--- No check counts as a use of the key, and no command here is refused over maxmemory.
+-- A condition that is '' or absent does not apply. The replies are those of `Outcome` in writes.py.
+-- No command here is refused over maxmemory.
 
 local key = KEYS[1]
-local life, kind, no_ttl, idle_for, larger_than = unpack(ARGV)
+local life, kind, no_ttl, larger_than, idle_for, longest_idle, stream = unpack(ARGV)
 local UNFIT, ALREADY_SO = -1, 0
 local SHARED = 2147483647 -- A small integer that keys share has no idle time of its own.
+
+local function is_idle()
+  local idle = redis.call('OBJECT', 'IDLETIME', key)
+  return idle >= tonumber(idle_for)
+    and idle <= tonumber(longest_idle)
+    and redis.call('OBJECT', 'REFCOUNT', key) ~= SHARED
+    and string.find(redis.call('INFO', 'replication'), 'master_replid:' .. stream, 1, true)
+end
+
+local function has_lasting_field()
+  local cursor = '0'
+  repeat
+    local page = redis.call('HSCAN', key, cursor, 'NOVALUES')
+    for _, field in ipairs(page[2]) do
+      if redis.call('HPTTL', key, 'FIELDS', 1, field)[1] == -1 then
+        return true
+      end
+    end
+    cursor = page[1]
+  until cursor == '0'
+  return false
+end
 
 local ttl = redis.call('PTTL', key)
 if ttl == -2 or (life ~= '0' and ttl >= 0 and ttl <= tonumber(life)) then
@@ -25,15 +49,13 @@ end
 if kind ~= '' and string.lower(redis.call('TYPE', key).ok) ~= kind then
   return UNFIT
 end
-if idle_for ~= '' then
-  if redis.call('OBJECT', 'REFCOUNT', key) == SHARED then
-    return UNFIT
-  end
-  if redis.call('OBJECT', 'IDLETIME', key) < tonumber(idle_for) then
-    return UNFIT
-  end
+if idle_for and not is_idle() then
+  return UNFIT
 end
 if larger_than ~= '' and redis.call('MEMORY', 'USAGE', key) <= tonumber(larger_than) then
+  return UNFIT
+end
+if no_ttl == 'fields' and redis.call('TYPE', key).ok == 'hash' and not has_lasting_field() then
   return UNFIT
 end
 if life == '0' then

@@ -11,19 +11,21 @@ import attrs
 import trio
 
 from ffscan import _checks
-from ffscan._errors import ConfigError, NodeError, ScanError, ServerError, StallError
+from ffscan._errors import ConfigError, NodeError, ScanError, ServerError, StallError, TokenError
 from ffscan._io import faults
 from ffscan._io.client import Client, internals
-from ffscan._keyspace import repeats
+from ffscan._keyspace import guards, repeats
 from ffscan._keyspace.facts import read_facts
 from ffscan._keyspace.pace import Pace
+from ffscan._keyspace.primaries import Surroundings
 from ffscan._keyspace.selection import select
+from ffscan._keyspace.selector import Selector, open_selector
 from ffscan._keyspace.where import Where, check_where
-from ffscan._keyspace.writes import Write, Writer, settle
+from ffscan._keyspace.writes import Expire, Outcome, Write, Writer, settle
 from ffscan._scan.options import Options
 from ffscan._tasks import back_off, background
 from ffscan._text import log, plural
-from ffscan.state import KeyFilter, ScanState, Slots, SlotSet, Topology, reopen
+from ffscan.state import KeyFilter, ScanState, Slots, SlotSet, Topology
 from ffscan.state._surveys import needs_second_round
 
 _MAX_CHUNK = 2000
@@ -49,6 +51,11 @@ class Changes:
         limit_reached: Whether it stopped at `limit`, with a key left to change.
         primaries: A fingerprint of the primaries that took the writes, or 0. A job that is resumed
             from these `Changes` starts over if they are others now, since writes may be undone.
+        place: A fingerprint of the URL's addresses and database, or 0. It shows that a standalone
+            server which has restarted is still the same.
+        unvouched: For each primary that cannot vouch for its idle times, why. None of its keys was
+            taken from then on, and its slots are gaps in `state`.
+        surroundings: The database, the others that hold keys, and how many keys were evicted.
     """
 
     state: ScanState = attrs.field(repr=False)
@@ -58,6 +65,9 @@ class Changes:
     spent: int = 0
     limit_reached: bool = False
     primaries: int = attrs.field(default=0, repr=False)
+    place: int = attrs.field(default=0, repr=False)
+    unvouched: tuple[str, ...] = ()
+    surroundings: Surroundings = attrs.field(factory=Surroundings)
 
     @property
     def complete(self) -> bool:
@@ -89,6 +99,7 @@ class Cleaning:
     limit: int | None = _checks.field(_checks.whole(0, 10**18), None)
     keys_per_second: float | None = _checks.field(_checks.number(0.001, "keys"), None)
     dry_run: bool = _checks.field(_checks.flag, False)
+    allow_eviction: bool = _checks.field(_checks.flag, False)
 
     def __attrs_post_init__(self) -> None:
         if self.start.filter.match == b"":
@@ -105,11 +116,13 @@ class Cleaning:
         resume: Changes | None = None,
         on_progress: OnProgress | None = None,
         pace: Pace | None = None,
+        trusted: set[str] | None = None,
     ) -> Changes:
-        """Do it. Runs that follow each other closely can share a `pace`."""
+        """Do it. Runs that follow each other can share a `pace`, and the `trusted` primaries."""
         pace = pace or Pace(self.keys_per_second)
         resume = resume or Changes(state=self.start)
-        return await _Run(self, client, resume, on_progress, pace).finish()
+        async with open_selector(client, self.where, trusted) as selector:
+            return await _Run(self, selector, resume, on_progress, pace).finish()
 
 
 class _Run:
@@ -118,14 +131,15 @@ class _Run:
     def __init__(
         self,
         job: Cleaning,
-        client: Client,
+        selector: Selector,
         resume: Changes,
         on_progress: OnProgress | None,
         pace: Pace,
     ) -> None:
         self._job = job
-        self._client = client
-        self._discovery = internals(client).discovery
+        self._selector = selector
+        self._client = selector.client
+        self._discovery = internals(self._client).discovery
         self._latest = self._discovery.view.topology
         """The latest survey that `_seen_open` and `_missing` have been told of."""
         self._seen_open = SlotSet()
@@ -133,8 +147,7 @@ class _Run:
         self._missing = repeats.Missing()
         self._on_progress = on_progress
         self._pace = pace
-        self._writer = Writer(client, job.write, job.start.filter.type, job.where)
-        self._so_far = Changes(state=resume.state, primaries=resume.primaries)
+        self._so_far = Changes(state=resume.state, primaries=resume.primaries, place=resume.place)
         self._limit = math.inf if job.limit is None else job.limit
         self._chunk_size = _MAX_CHUNK
         if not job.dry_run:
@@ -142,7 +155,9 @@ class _Run:
             self._chunk_size = int(min(_MAX_CHUNK, pace.step, share_of_limit))
 
     async def finish(self) -> Changes:
-        await self._start_over_if_writes_may_be_undone()
+        await self._check_servers()
+        await self._selector.require(self._job.write.columns)
+        self._take_up_saved_job()
         for repeats_left in range(_MAX_REPEATS, -1, -1):
             before = self._discovery.view.topology
             self._seen_open = SlotSet()
@@ -152,11 +167,13 @@ class _Run:
                 error.state = self._safe_to_resume(error.state, before)
                 raise
             if state is None:
+                await self._selector.primaries.hear_all()
                 await self._report(limit_reached=True)
                 break
             undone, out_of_reach = await self._slots_to_repeat(before)
             again = (undone | out_of_reach) & state.slots.done
             if not again:
+                await self._selector.primaries.hear_all()
                 await self._report(state=state)
                 break
             self._missing = self._missing.for_next_time(undone | state.gaps)
@@ -177,14 +194,43 @@ class _Run:
             )
         return self._so_far
 
-    async def _start_over_if_writes_may_be_undone(self) -> None:
-        state, topology = self._so_far.state, self._discovery.view.topology
-        primaries = repeats.fingerprint(topology)
-        if self._so_far.primaries not in (0, primaries) and not state.complete:
-            reopen(state, topology)  # A state of another cluster is still refused.
-            log.warning("starting over: the primaries have changed, which can undo writes")
-            state = self._job.start
-        self._so_far = attrs.evolve(self._so_far, state=state, primaries=primaries)
+    async def _check_servers(self) -> None:
+        servers = self._selector.primaries.latest.values()
+        for server in servers:
+            if not (self._job.dry_run or self._client.is_cluster):
+                guards.refuse_replica(server)
+            if self._must_not_evict:
+                guards.refuse_eviction(server)
+        if isinstance(self._job.write, Expire):
+            await guards.warn_of_eviction(self._client, servers)
+
+    @property
+    def _must_not_evict(self) -> bool:
+        return isinstance(self._job.write, Expire) and not self._job.allow_eviction
+
+    def _take_up_saved_job(self) -> None:
+        """Refuse one that is from elsewhere, and start over if its writes may be undone."""
+        saved, topology = self._so_far, self._discovery.view.topology
+        state, primaries = saved.state, repeats.fingerprint(topology)
+        place = guards.place_of(internals(self._client).nodes.endpoint)
+        if state.origin or saved.primaries:
+            guards.refuse_elsewhere(
+                state,
+                topology,
+                is_same_place=saved.place == place,
+                are_same_primaries=saved.primaries == primaries,
+            )
+        if saved.primaries not in (0, primaries):
+            if self._job.where.trust_idle_times:
+                raise TokenError(
+                    "the primaries have changed since the saved job began, and trust in idle times "
+                    "does not cover a failover during a job; resume it without that trust"
+                )
+            if not state.complete:
+                log.warning("starting over: the primaries have changed, which can undo writes")
+                state = self._job.start
+        state = guards.bound_to(state, topology)
+        self._so_far = attrs.evolve(saved, state=state, primaries=primaries, place=place)
 
     async def _slots_to_repeat(self, before: Topology) -> tuple[SlotSet, SlotSet]:
         """The slots whose writes may be undone, and those whose keys may have been out of reach."""
@@ -220,9 +266,7 @@ class _Run:
         """Scan and write. Returns the last state, not yet reported, or None at the limit."""
         job = self._job
         state = self._so_far.state
-        async with select(
-            self._client, state, job.options, job.where, job.write.columns
-        ) as batches:
+        async with select(self._selector, state, job.options, job.write.columns) as batches:
             async for batch in batches:
                 self._note_gone(batch.gone)
                 keys = list(dict.fromkeys(job.write.needed_by(batch.facts)))
@@ -232,7 +276,7 @@ class _Run:
                 state = batch.state
                 if not state.finished:
                     await self._report(state=self._safe_to_resume(state, before))
-        return state
+        return self._selector.vouched_part(state)
 
     def _note_gone(self, keys: Iterable[bytes]) -> None:
         """Take in the latest survey, and then these keys, which seem to be gone."""
@@ -244,6 +288,7 @@ class _Run:
 
     def _safe_to_resume(self, state: ScanState, before: Topology) -> ScanState:
         """A resumed job does not know which keys seemed gone, so its state must lead to them."""
+        state = self._selector.vouched_part(state)
         if not (self._missing.slots and before.cluster):
             return state
         unsure = self._missing.recent | self._out_of_reach(before, self._latest)
@@ -274,14 +319,14 @@ class _Run:
         unanswered: set[bytes] = set()
         deadline = math.inf
         for misses in itertools.count():
-            send = self._writer.send if misses else self._writer.send_to_one_node
             async with self._pace.turn(len(keys)):
                 deadline = min(deadline, trio.current_time() + job.options.patience)
+                await self._check_room(keys[0])
                 self._count(spent=len(keys) - len(unanswered))
                 if job.limit is not None:
                     await self._report()
                 async with _outlasting_cancellation():
-                    replies = await send(keys)
+                    replies = await self._send(keys, is_first_try=not misses)
                     settled = settle(keys, replies, unanswered)
                     self._note_gone(settled.gone)
                     self._count(
@@ -296,15 +341,39 @@ class _Run:
             for error in settled.failed.values():
                 if not _may_pass(error):
                     raise error
-                if misses and trio.current_time() >= deadline:
+                # A refusal has been waited out already. A lost reply is always worth a second try.
+                if (misses or faults.is_passing(error)) and trio.current_time() >= deadline:
                     raise StallError(f"cannot {job.write.verb} keys: {error}", self._so_far.state)
             await trio.sleep(back_off(misses + 1))
+
+    async def _check_room(self, key: bytes) -> None:
+        """A server can fill up during the job, not least with the TTLs that the job gives."""
+        primaries, address = self._selector.primaries, self._client.node_for(key)
+        server = primaries.latest.get(address)
+        if self._must_not_evict and (not server or server.evicts_keys_with_ttls):
+            await primaries.hear(address)
+        if self._must_not_evict and address in primaries.latest:
+            guards.refuse_eviction(primaries.latest[address])
+
+    async def _send(self, keys: list[bytes], *, is_first_try: bool) -> list[Any]:
+        """A reply for each key. One for which no server vouches any longer is unfit."""
+        job, replies = self._job, dict[bytes, Any]()
+        for some, terms in await self._selector.terms_of(keys):
+            writer = Writer(self._client, job.write, job.start.filter.type, job.where, terms)
+            send = writer.send_to_one_node if is_first_try else writer.send
+            answers = await send(some)
+            if some == keys:
+                return answers
+            replies.update(zip(some, answers, strict=True))
+        return [replies.get(key, Outcome.UNFIT) for key in keys]
 
     def _count(self, **more: int) -> None:
         totals: dict[str, Any] = {name: getattr(self._so_far, name) + more[name] for name in more}
         self._so_far = attrs.evolve(self._so_far, **totals)
 
     async def _report(self, keys: list[bytes] | None = None, **news: Any) -> None:
+        selector = self._selector
+        news.update(unvouched=selector.unvouched, surroundings=selector.primaries.surroundings)
         self._so_far = attrs.evolve(self._so_far, **news)
         if self._on_progress:
             result = self._on_progress(attrs.evolve(self._so_far, keys=keys or []))

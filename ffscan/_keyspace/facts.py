@@ -30,7 +30,7 @@ _SUBJECTS: dict[Column, str] = {
 }
 _GONE: dict[Column, object] = {"type": b"none", "ttl": -2, "bytes": None, "idle": None}
 """The answer for a key that does not exist."""
-_PROBE_KEY = b"ffscan:probe"
+PROBE_KEY = b"ffscan:probe"
 _PROBES_AT_ONCE = 32
 
 SHARED = 2**31 - 1
@@ -39,9 +39,7 @@ UNKNOWN_IDLE = -1
 
 
 class UnanswerableError(ServerError):
-    """A server cannot give one `column`, for any key."""
-
-    column: Column
+    """A server cannot give one of the columns, for any key."""
 
 
 @attrs.frozen
@@ -115,9 +113,7 @@ def _check(column: Column, values: list[Any]) -> None:
     if not isinstance(odd, ServerError):
         raise MalformedReplyError(f"something other than the keys' {_SUBJECTS[column]}")
     if reason := _why_unanswerable(column, odd):
-        error = UnanswerableError(reason, code=odd.code, node=odd.node, words=odd.words)
-        error.column = column
-        raise error
+        raise UnanswerableError(reason, code=odd.code, node=odd.node, words=odd.words)
     raise odd
 
 
@@ -128,23 +124,14 @@ async def unanswerable(client: Client, columns: Collection[Column]) -> dict[Colu
     """
     parts = internals(client)
     asked = [column for column in _QUESTIONS if column in columns]
+    questions = [(column, _QUESTIONS[column]) for column in asked]
+    if "idle" in asked:
+        questions.append(("idle", _REFERENCES))
     reasons: dict[Column, str] = {}
 
     async def probe(address: str) -> None:
         try:
-            key = _PROBE_KEY
-            if "idle" in asked:
-                memory, page = await parts.nodes.ask(address, ("INFO", "memory"), ("SCAN", 0))
-                if isinstance(memory, bytes) and b"-lfu\r\n" in memory:
-                    reasons.setdefault("idle", _lfu_reason(address))
-                # Where INFO is denied, only a key that exists makes the server name its policy.
-                match page:
-                    case [_, [bytes() as first, *_]]:
-                        key = first
-            questions = [(column, _QUESTIONS[column]) for column in asked]
-            if "idle" in asked:
-                questions.append(("idle", _REFERENCES))
-            replies = await parts.nodes.ask(address, *[(*words, key) for _, words in questions])
+            replies = await parts.nodes.ask(address, *[(*each, PROBE_KEY) for _, each in questions])
         except NodeError:
             return
         for (column, _), reply in zip(questions, replies, strict=True):
@@ -165,16 +152,12 @@ def _why_unanswerable(column: Column, error: ServerError) -> str | None:
     if isinstance(error, NodeError) or error.code != "ERR":
         return None
     if "LFU" in error.words:
-        return _lfu_reason(error.node)
+        return (
+            f"cannot read idle times: {error.node} has an LFU maxmemory-policy, under which it "
+            "keeps none; select by something other than idle time"
+        )
     command = " ".join(map(str, _QUESTIONS[column]))
     return (
         f"cannot read {subject}: {error.node} does not offer {command} ({error.words}); "
         f"enable that command, or do without {subject}"
-    )
-
-
-def _lfu_reason(address: str) -> str:
-    return (
-        f"cannot read idle times: {address} has an LFU maxmemory-policy, under which it keeps "
-        "none; select by something other than idle time"
     )

@@ -30,6 +30,7 @@ class _CleaningScanner:
     type: str | None = None
     no_ttl: bool = False
     idle_for: float | None = None
+    trust_idle_times: bool = False
     larger_than: int | None = None
     all_keys: bool = False
     limit: int | None = None
@@ -54,7 +55,7 @@ class _CleaningScanner:
         return Cleaning(
             write=self._write(),
             start=ScanState.start(match=self.match, type=self.type, shard=shard),
-            where=Where(no_ttl=self.no_ttl, idle_for=self.idle_for, larger_than=self.larger_than),
+            where=Where(**{name: getattr(self, name) for name in attrs.fields_dict(Where)}),
             options=Options(count=self.count, rate=self.rate, allow_non_covered_slots=True),
             all_keys=self.all_keys,
             limit=self.limit,
@@ -72,18 +73,21 @@ class _CleaningScanner:
         job = self._job(shard=ctx.shard, dry_run=ctx.dry_run)
         pace = ctx.shared("pace", lambda: Pace(self.keys_per_second))
         recorder = _Recorder(ctx, job.write.verb, self.outcome)
+        # Trust is for the primaries of the first cycle. Nobody has vouched for a later failover.
+        trusted = ctx.shared("trusted", set[str])
         with ctx.without_deadline():  # The job has its own patience.
-            done = await job.run(ctx.client, on_progress=recorder.record, pace=pace)
+            done = await job.run(ctx.client, None, recorder.record, pace, trusted)
+        ctx.record(evicted=done.surroundings.evicted or 0)
+        details = [("unvouched", reason) for reason in done.unvouched]
         if done.limit_reached:
-            finding = Finding(
-                kind="limit_reached",
-                partition=ctx.partition,
-                key=self.match or "*",
-                detail=f"has more keys to {job.write.verb} than the limit of "
-                f"{plural(done.spent, 'key')} for a cycle",
-            )
-            ctx.record(ScanResult(findings=[finding]))
-        if done.state.gaps:
+            limit = f"the limit of {plural(done.spent, 'key')} for a cycle"
+            details.append(("limit_reached", f"has more keys to {job.write.verb} than {limit}"))
+        findings = [
+            Finding(kind=kind, partition=ctx.partition, key=self.match or "*", detail=detail)
+            for kind, detail in details
+        ]
+        ctx.record(ScanResult(findings=findings))
+        if done.state.gaps and not done.unvouched:
             raise uncovered(done.state)
 
 
@@ -102,11 +106,16 @@ class ExpireScanner(_CleaningScanner):
     name: str = _checks.field(_checks.text, "expire")
     ttl: float
     jitter: float = 0
+    allow_eviction: bool = False
 
     outcome: ClassVar[str] = "given_ttl"
 
     def _write(self) -> Write:
         return Expire(ttl=self.ttl, jitter=self.jitter)
+
+    def _job(self, *, shard: tuple[int, int] | None, dry_run: bool) -> Cleaning:
+        job = super()._job(shard=shard, dry_run=dry_run)
+        return attrs.evolve(job, allow_eviction=self.allow_eviction)
 
 
 class _Recorder:

@@ -8,27 +8,15 @@ import attrs
 import trio
 
 from ffscan._errors import Error, ScanError, ServerError
-from ffscan._io.client import Client
-from ffscan._keyspace.facts import (
-    UNKNOWN_IDLE,
-    Column,
-    Facts,
-    UnanswerableError,
-    read_facts,
-    unanswerable,
-)
-from ffscan._keyspace.where import Where, check_where, matching
+from ffscan._keyspace.facts import Column, Facts
+from ffscan._keyspace.selector import Selector
 from ffscan._scan.driver import Page, open_scan
-from ffscan._scan.notices import Notices
 from ffscan._scan.options import Options
 from ffscan._tasks import background
-from ffscan._text import log
 from ffscan.state import ScanState
 
 _PAGES_AHEAD = 4
 """How many pages wait for the consumer, so that several nodes answer at once."""
-_IDLE_CLOCK = 2**24
-"""Seconds, about 194 days, after which a server's count of idle time starts again from zero."""
 
 
 @attrs.frozen
@@ -45,44 +33,25 @@ class Selected:
 
 @contextlib.asynccontextmanager
 async def select(
-    client: Client,
-    state: ScanState,
-    options: Options,
-    where: Where | None,
-    columns: Collection[Column] = (),
+    selector: Selector, state: ScanState, options: Options, columns: Collection[Column] = ()
 ) -> AsyncIterator[AsyncIterator[Selected]]:
     """Scan from `state`, and give a batch for each page, in order, with `columns` read.
 
     Cancelling the wait for a batch loses nothing.
 
     Raises:
-        UnanswerableError: On entry, if a primary cannot answer one of the conditions.
         ScanError: While you iterate, if the scan cannot go on or a page cannot be looked at. Its
             `state` resumes it, and its `__cause__` may be an `UnanswerableError`.
     """
-    if where is None:
-        where = Where()
-    check_where("where", where)
-    await require_answers(client, where.columns)
-    if where.idle_for and where.idle_for >= _IDLE_CLOCK:
-        log.warning("servers count idle time up to 194 days, so no key will seem idle for longer")
-    needed = where.columns.union(columns)
-    async with open_scan(client, state, options) as pages:
-        if not needed:
+    await selector.begin(state)
+    async with open_scan(selector.client, state, options) as pages:
+        if not (selector.where or columns):
             yield _Unexamined(pages)
             return
         async with background() as nursery:
-            batches = _Batches(client, where, needed, state)
+            batches = _Batches(selector, columns, state)
             nursery.start_soon(batches.read_ahead, pages, nursery)
             yield batches
-
-
-async def require_answers(client: Client, columns: Collection[Column]) -> None:
-    """Raise `UnanswerableError` unless every primary can give all of `columns`."""
-    for column, reason in (await unanswerable(client, columns)).items():
-        error = UnanswerableError(reason)
-        error.column = column
-        raise error
 
 
 class _Unexamined:
@@ -110,16 +79,12 @@ class _Look:
 class _Batches:
     """Looks at several pages at once, and hands them over in their order."""
 
-    def __init__(
-        self, client: Client, where: Where, columns: Collection[Column], state: ScanState
-    ) -> None:
-        self._client = client
-        self._where = where
+    def __init__(self, selector: Selector, columns: Collection[Column], state: ScanState) -> None:
+        self._selector = selector
         self._columns = columns
         self._handed_state = state
         self._send, self._receive = trio.open_memory_channel[_Look](_PAGES_AHEAD)
         self._next: _Look | None = None
-        self._notices = Notices()
 
     def __aiter__(self) -> Self:
         return self
@@ -133,11 +98,13 @@ class _Batches:
             raise StopAsyncIteration
         if isinstance(result, ServerError):
             raise ScanError(str(result), self._handed_state) from result
+        if isinstance(result, ScanError):
+            result.state = self._selector.vouched_part(result.state)
         if isinstance(result, Error):
             raise result
         self._next = None
-        self._handed_state = result.state
-        return result
+        self._handed_state = self._selector.vouched_part(result.state)
+        return attrs.evolve(result, state=self._handed_state)
 
     async def read_ahead(self, pages: AsyncIterator[Page], nursery: trio.Nursery) -> None:
         end = _Look()
@@ -146,6 +113,8 @@ class _Batches:
                 look = _Look()
                 await self._send.send(look)
                 nursery.start_soon(self._look_at, page, look)
+                if self._selector.vouched_part(page.state).finished:
+                    break  # No key that is still to come would be taken.
         except Error as error:
             end.result = error
         end.done.set()
@@ -153,16 +122,9 @@ class _Batches:
 
     async def _look_at(self, page: Page, look: _Look) -> None:
         try:
-            facts = await read_facts(self._client, page.keys, self._columns)
+            facts, gone = await self._selector.judge(page.keys, self._columns)
         except Error as error:
             look.result = error
         else:
-            if facts.idles and UNKNOWN_IDLE in facts.idles:
-                self._notices.warn_once(
-                    "shared values",
-                    "some keys hold a small integer that the server shares between keys. They "
-                    "have no idle time of their own, so they are not selected as idle",
-                )
-            gone = set(page.keys) - set(facts.keys) if len(facts.keys) < len(page.keys) else ()
-            look.result = Selected(matching(facts, self._where), len(page.keys), page.state, gone)
+            look.result = Selected(facts, len(page.keys), page.state, gone)
         look.done.set()

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+import attrs
+
 from ffscan import _checks
-from ffscan._io.client import PATIENCE, Client, internals, parts_of
-from ffscan._keyspace.facts import Column, unanswerable
+from ffscan._io.client import PATIENCE, Client, parts_of
+from ffscan._keyspace.facts import Column
 from ffscan._keyspace.selection import select
+from ffscan._keyspace.selector import Selector, open_selector
 from ffscan._keyspace.stats_result import KeyStats
 from ffscan._keyspace.tally import Tally
 from ffscan._keyspace.where import Where, check_where
@@ -68,25 +71,28 @@ class Census:
         self._where = where or Where()
         self._options = options
         self._top = top
-        self._begun: tuple[Client, Tally] | None = None
+        self._begun: tuple[Selector, Tally] | None = None
 
     async def run(self, client: Client, on_page: Callable[[Tally], None] = lambda _: None) -> None:
-        internals(client)  # Refuses what is no client.
-        unavailable = await unanswerable(client, _COLUMNS)
-        columns = [each for each in _COLUMNS if each not in unavailable]
-        tally = Tally(
-            self._state, top=self._top, cluster=client.is_cluster, unavailable=unavailable
-        )
-        async with select(client, self._state, self._options, self._where, columns) as batches:
-            async for batch in batches:
-                tally.add(batch.facts, batch.state)
-                self._begun = client, tally
-                on_page(tally)
+        async with open_selector(client, self._where) as selector:
+            unavailable = await selector.unanswerable(_COLUMNS)
+            columns = [each for each in _COLUMNS if each not in unavailable]
+            tally = Tally(
+                self._state, top=self._top, cluster=client.is_cluster, unavailable=unavailable
+            )
+            async with select(selector, self._state, self._options, columns) as batches:
+                async for batch in batches:
+                    tally.add(batch.facts, batch.state)
+                    self._begun = selector, tally
+                    on_page(tally)
+            await selector.primaries.hear_all()
 
     def result(self) -> KeyStats | None:
         """The figures so far, or None before the first page."""
         if self._begun is None:
             return None
-        client, tally = self._begun
-        view = parts_of(client).discovery.view
-        return tally.result(view.owners(), [node.address for node in view.topology.primaries])
+        selector, tally = self._begun
+        view = parts_of(selector.client).discovery.view
+        figures = tally.result(view.owners(), [node.address for node in view.topology.primaries])
+        surroundings = selector.primaries.surroundings
+        return attrs.evolve(figures, surroundings=surroundings, unvouched=selector.unvouched)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 import attrs
 
+from ffscan._keyspace.primaries import Surroundings
+
 
 @attrs.frozen(kw_only=True)
 class Family:
@@ -93,3 +95,6 @@ class KeyStats:
     """The heaviest slots. Empty on a standalone server."""
     unavailable: Mapping[str, str]
     """Each of `type`, `ttl` and `bytes` that the server would not tell, with cause and cure."""
+    unvouched: tuple[str, ...] = ()
+    """For each primary that cannot vouch for its idle times, why. Its slots are missing."""
+    surroundings: Surroundings = attrs.field(factory=Surroundings)

@@ -3,6 +3,7 @@
 import attrs
 
 from ffscan import _checks
+from ffscan._errors import ConfigError
 from ffscan._keyspace.facts import Column, Facts
 
 
@@ -11,9 +12,12 @@ class Where:
     """Conditions on a key, all of which must hold. With none it takes every key, and is false.
 
     Args:
-        no_ttl: Only keys that never expire.
-        idle_for: Only keys that were neither read nor written for so many seconds. A key whose
-            idle time the server does not keep apart from that of others is never taken.
+        no_ttl: Only keys that never expire. A hash does if all of its fields do.
+        idle_for: Only keys that were neither read nor written for so many seconds, on their
+            primary or on its replicas. If a primary cannot vouch for that long, none of its keys
+            is taken, and the job is not complete.
+        trust_idle_times: Believe the idle times of the servers that are primaries when the job
+            begins, even beyond what they can vouch for.
         larger_than: Only keys for which MEMORY USAGE gives more bytes than this.
 
     Raises:
@@ -22,7 +26,15 @@ class Where:
 
     no_ttl: bool = _checks.field(_checks.flag, False)
     idle_for: float | None = _checks.field(_checks.seconds, None)
+    trust_idle_times: bool = _checks.field(_checks.flag, False)
     larger_than: int | None = _checks.field(_checks.whole(1, 2**63), None)
+
+    def __attrs_post_init__(self) -> None:
+        if self.trust_idle_times and not self.idle_for:
+            raise ConfigError(
+                "trust_idle_times (--trust-idle-times) selects nothing by itself; "
+                "add idle_for (--idle-for)"
+            )
 
     @property
     def columns(self) -> frozenset[Column]:

@@ -86,6 +86,17 @@ class Expire:
 Write = Delete | Expire
 
 
+@attrs.frozen(kw_only=True)
+class Terms:
+    """What some writes must check beyond the selection itself."""
+
+    field_ttls: bool = False
+    """Whether hashes may have fields with TTLs."""
+    stream: str = ""
+    """That of the primary which has vouched for the keys' idle times."""
+    longest_idle: int = 0
+
+
 @attrs.frozen
 class Writer:
     """Sends one kind of write. A key's reply is an `Outcome`'s number, or an error."""
@@ -94,6 +105,7 @@ class Writer:
     write: Write
     type: str | None
     where: Where
+    terms: Terms
 
     async def send_to_one_node(self, keys: list[bytes]) -> list[Any]:
         """Quick for keys that lie on one node, as those of a page do. Others are routed after."""
@@ -127,11 +139,14 @@ class Writer:
     @property
     def _conditions(self) -> Command:
         """The script's arguments after the first."""
+        where, terms = self.where, self.terms
+        no_ttl = "fields" if terms.field_ttls else "key"
+        idleness = (where.idle_for, terms.longest_idle, terms.stream) if where.idle_for else ()
         return (
             self.type.lower() if self.type else "",
-            "1" if self.where.no_ttl else "",
-            self.where.idle_for or "",
-            self.where.larger_than or "",
+            no_ttl if where.no_ttl else "",
+            where.larger_than or "",
+            *idleness,
         )
 
     def _packed(self, keys: list[bytes]) -> bytes:

@@ -37,6 +37,8 @@ class Peer:
     flags: frozenset[str]
     epoch: int
     slots: SlotSet
+    follows: str | None = None
+    """A replica's primary. None for a primary."""
 
 
 def info_field(info: bytes, name: bytes) -> str:
@@ -47,8 +49,8 @@ def info_field(info: bytes, name: bytes) -> str:
 def parse_peers(listing: bytes) -> set[Peer]:
     """The nodes in a reply to CLUSTER NODES."""
     return {
-        _peer(id, address, flags, epoch, slots)
-        for id, address, flags, _, _, epoch, slots in _LINE.findall(listing)
+        _peer(id, address, flags, follows, epoch, slots)
+        for id, address, flags, follows, _, epoch, slots in _LINE.findall(listing)
     }
 
 
@@ -161,7 +163,9 @@ def _only_lacks_coverage(peers: Iterable[Peer]) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _peer(id: bytes, address: bytes, flags: bytes, epoch: bytes, slots: bytes) -> Peer:
+def _peer(
+    id: bytes, address: bytes, flags: bytes, follows: bytes, epoch: bytes, slots: bytes
+) -> Peer:
     parts = re.match(
         r"([\w:.%-]*):([0-9]{1,5})(?!\d)(?:@\d+)?(?:,([\w.-]*)(?![^,]))?", address.decode("latin-1")
     )
@@ -174,6 +178,7 @@ def _peer(id: bytes, address: bytes, flags: bytes, epoch: bytes, slots: bytes) -
         flags=frozenset(flags.decode("latin-1").split(",")),
         epoch=int(epoch),
         slots=_owned(slots),
+        follows=None if follows == b"-" else follows.decode("latin-1"),
     )
 
 

@@ -167,7 +167,7 @@ def restart(world: World, pick: Picker) -> str | None:
     server = pick.one([shard.primary, *shard.servers])
     if server is None or not _all_marked(world):
         return None
-    server.restart()
+    server.restart(world.now)
     return f"{server.name} restarts with its data"
 
 
@@ -254,7 +254,7 @@ def heal(world: World, pick: Picker) -> str | None:
     for server in world.servers:
         server.copy = None
         if not server.up:
-            server.restart()
+            server.restart(world.now)
     for slot in world.migrations:
         _mark(world, slot)
     while not world.lists_slots and world.migrations:
@@ -394,6 +394,7 @@ def _promote(world: World, shard: Shard) -> bool:
         return False
     shard.servers[:2] = shard.servers[1], shard.servers[0]
     shard.promotions += 1
+    shard.promoted_at = world.now
     shard.epoch = 1 + max(each.epoch for each in world.shards)
     return True
 

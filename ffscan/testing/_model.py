@@ -51,6 +51,7 @@ class Server:
     seed: int
     run: int = 0
     """How often it has been restarted. Each run has a hash seed of its own."""
+    started_at: float = 0.0
     up: bool = True
     copy: Copy | None = None
     sent: int = 0
@@ -80,8 +81,9 @@ class Server:
     def keys(self) -> dict[bytes, Value]:
         return self.copy.keys if self.copy else self.shard.keys
 
-    def restart(self) -> None:
+    def restart(self, now: float) -> None:
         self.run += 1
+        self.started_at = now
         self.up = True
         self.sent = self.received = self.setslots = 0
         self.issued = set()
@@ -106,11 +108,22 @@ class Shard:
     importing: dict[int, "Shard"] = attrs.field(factory=dict, repr=False)
     offset: int = 0
     promotions: int = 0
+    promoted_at: float = 0.0
     has_quorum: bool = True
 
     @property
     def primary(self) -> Server:
         return self.servers[0]
+
+    @property
+    def stream(self) -> str:
+        return f"{self.primary.name}run{self.primary.run}stream{self.promotions}"
+
+    @property
+    def linked_replicas(self) -> list[Server]:
+        return [
+            each for each in self.servers[1:] if each.up and (not each.copy or each.copy.linked)
+        ]
 
     def keys_in(self, slot: int) -> list[bytes]:
         return sorted(key for key in self.keys if key_slot(key) == slot)
@@ -151,7 +164,9 @@ class World:
             styles = "slots", "ordinary", "claimed"
         for place, letter in enumerate("abcdefghij"[: 1 + self._replicas]):
             style = styles[(self._seed + number + place) % len(styles)]
-            shard.servers.append(Server(f"node{number}{letter}", shard, style, self._seed))
+            shard.servers.append(
+                Server(f"node{number}{letter}", shard, style, self._seed, started_at=self.now)
+            )
         self.shards.append(shard)
         return shard
 

@@ -68,6 +68,7 @@ def info(world: World, server: Server, words: list[bytes]) -> bytes:
     offset = copy.offset if copy else server.shard.offset
     as_replica = [
         "role:slave",
+        f"master_replid:{server.shard.stream}",
         f"master_link_status:{'up' if linked else 'down'}",
         "master_sync_in_progress:0",
         f"slave_repl_offset:{offset}",
@@ -77,6 +78,7 @@ def info(world: World, server: Server, words: list[bytes]) -> bytes:
             f"redis_version:{'7.0.0' if server.cursors == 'ordinary' else '7.4.0'}",
             "redis_mode:cluster",
             f"run_id:{server.name}run{server.run}",
+            f"uptime_in_seconds:{int(world.now - server.started_at)}",
         ],
         b"memory": ["maxmemory_policy:noeviction"],
         b"replication": as_replica,
@@ -89,8 +91,11 @@ def info(world: World, server: Server, words: list[bytes]) -> bytes:
     if server.is_primary or server.is_deposed:
         sections[b"replication"] = [
             "role:master",
-            f"master_replid:{server.name}stream{server.shard.promotions}",
+            f"connected_slaves:{len(server.shard.linked_replicas)}",
+            f"master_replid:{server.shard.stream if server.is_primary else server.name}",
+            f"master_replid2:{server.shard.promotions}",
             f"master_repl_offset:{offset}",
+            "total_net_repl_input_bytes:0",
         ]
     lines = []
     for name in [word.lower() for word in words] or sections:
@@ -98,6 +103,15 @@ def info(world: World, server: Server, words: list[bytes]) -> bytes:
             raise not_modelled(b"INFO", name)
         lines += [f"# {name.decode().title()}", *sections[name]]
     return "".join(line + "\r\n" for line in lines).encode()
+
+
+def client(world: World, server: Server, words: list[bytes]) -> bytes:
+    if [word.lower() for word in words] != [b"list", b"type", b"replica"]:
+        raise not_modelled(b"CLIENT", *words[:1])
+    shard = server.shard
+    replicas = shard.linked_replicas if server.is_primary else []
+    starts = (max(shard.promoted_at, server.started_at, each.started_at) for each in replicas)
+    return b"".join(b"flags=S age=%d\n" % (world.now - start) for start in starts)
 
 
 def scan(world: World, server: Server, words: list[bytes]) -> list[Any]:
@@ -139,6 +153,7 @@ def claims_of(server: Server) -> SlotSet:
 
 
 COMMANDS: dict[bytes, Callable[[World, Server, list[bytes]], Any]] = {
+    b"CLIENT": client,
     b"CLUSTER": cluster,
     b"INFO": info,
     b"SCAN": scan,

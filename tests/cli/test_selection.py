@@ -7,6 +7,7 @@ import pytest
 import ffscan
 from ffscan._keyspace.facts import read_facts
 from ffscan._keyspace.selection import select
+from ffscan._keyspace.selector import open_selector
 from ffscan._scan.options import Options
 from ffscan.state import key_slot
 from tests.support.running import cli
@@ -24,9 +25,9 @@ def add_keys(deployment):
     ("flags", "keys"),
     [
         ("--no-ttl", ["big", "old"]),
-        ("--idle-for 1.5h", ["old"]),
+        ("--idle-for 1.5h --trust-idle-times", ["old"]),
         ("--larger-than 4KB", ["big"]),
-        ("--idle-for 1h --larger-than 4KB", []),
+        ("--idle-for 1h --trust-idle-times --larger-than 4KB", []),
     ],
 )
 def test_each_condition_narrows_the_scan(cluster, flags, keys):
@@ -61,6 +62,7 @@ def test_the_least_acl_is_enough_and_looking_touches_no_key(new_server):
         "string",
         "--idle-for",
         "1h",
+        "--trust-idle-times",
         "--with",
         "type,ttl,bytes",
         "--format",
@@ -85,16 +87,17 @@ def test_lfu_on_one_node_selects_nothing_anywhere(cluster, stack):
     cluster.primaries[1].call(*LFU)
     result = cli("scan", cluster.url, "--idle-for", "1h")
     assert (result.stdout, result.returncode) == ("", 1)
-    assert f"{cluster.primaries[1].address} has an LFU" in result.stderr
+    assert f"{cluster.primaries[1].address} has the maxmemory-policy allkeys-lfu" in result.stderr
 
 
 async def test_lfu_that_is_switched_on_midway_stops_the_scan(new_server):
     server = new_server()
     fill(server, 2000)
-    start, where = ffscan.ScanState.start(), ffscan.Where(idle_for=60)
+    start, where = ffscan.ScanState.start(), ffscan.Where(idle_for=60, trust_idle_times=True)
     async with (
         ffscan.connect(server.url) as client,
-        select(client, start, Options(count=10), where) as batches,
+        open_selector(client, where) as selector,
+        select(selector, start, Options(count=10)) as batches,
     ):
         await anext(batches)
         server.call(*LFU)
@@ -131,7 +134,8 @@ async def test_a_selection_goes_on_through_a_failover(new_cluster):
     start, where = ffscan.ScanState.start(), ffscan.Where(no_ttl=True)
     async with (
         ffscan.connect(cluster.url) as client,
-        select(client, start, Options(count=20), where) as batches,
+        open_selector(client, where) as selector,
+        select(selector, start, Options(count=20)) as batches,
     ):
         keys = (await anext(batches)).facts.keys
         cluster.primaries[1].kill()
@@ -153,7 +157,7 @@ def test_shards_share_out_every_key_once(deployment):
 @pytest.mark.parametrize(
     ("first", "second", "status"),
     [
-        ("--idle-for 1h --shard 0/2", "--idle-for 60m --shard 0/2", 0),
+        ("--idle-for 1h --shard 0/2", "--idle-for 60m --trust-idle-times --shard 0/2", 0),
         ("--no-ttl", "", 2),
         ("", "--no-ttl", 2),
         ("--shard 0/2", "--shard 1/2", 2),

@@ -77,7 +77,7 @@ async def test_every_key_needs_consent(server, match):
     [
         ({"type": "string"}, [("DEL", "{a}1"), ("SADD", "{a}1", "x")]),
         ({"where": ffscan.Where(no_ttl=True)}, [("EXPIRE", "{a}1", 500)]),
-        ({"where": ffscan.Where(idle_for=1000)}, [("GET", "{a}1")]),
+        ({"where": ffscan.Where(idle_for=1000, trust_idle_times=True)}, [("GET", "{a}1")]),
         ({"where": ffscan.Where(larger_than=1000)}, [("SET", "{a}1", "small")]),
     ],
 )
@@ -100,7 +100,7 @@ async def test_a_key_that_the_script_leaves_alone_stays_idle(server):
         payload = server.call("DUMP", "a")
         server.call("RESTORE", "a", 0, payload, "REPLACE", "IDLETIME", 500)
 
-    where = ffscan.Where(no_ttl=True, idle_for=1000, larger_than=1)
+    where = ffscan.Where(no_ttl=True, idle_for=1000, trust_idle_times=True, larger_than=1)
     await run(ffscan.delete_keys, server, replace, type="string", where=where)
     assert server.call("OBJECT", "IDLETIME", "a") >= 499
 
@@ -210,7 +210,7 @@ async def test_the_least_acl_is_enough(deployment):
     store_idle(deployment, ["a", "b"])
     url = user(deployment, "connect", "scan", "delete")
     by_name, _ = await run(ffscan.delete_keys, url, match="tmp:*")
-    where = ffscan.Where(no_ttl=True, idle_for=10, larger_than=1)
+    where = ffscan.Where(no_ttl=True, idle_for=10, trust_idle_times=True, larger_than=1)
     url = user(deployment, "connect", "scan", "delete", "recheck")
     by_condition, _ = await run(ffscan.delete_keys, url, match="a", type="string", where=where)
     url = user(deployment, "connect", "scan", "expire")

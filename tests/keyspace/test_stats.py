@@ -183,7 +183,7 @@ def test_piped_it_is_plain_and_fits_a_screen(cluster):
 
 
 def test_an_empty_server_says_so(server):
-    assert cli("stats", server.url).stdout == "0 keys, 0 B on 1 node.\n"
+    assert cli("stats", server.url).stdout == "0 keys, 0 B on 1 node.\nThis is database 0.\n"
 
 
 def test_names_take_no_effect_on_a_terminal(cluster):

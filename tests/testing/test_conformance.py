@@ -49,8 +49,9 @@ def contents(both, node, slot=SLOT):
     return [key.decode() for key in both.walk(node, "SCAN", "COUNT 2")]
 
 
-def change(key, life=0, type="", no_ttl="", idle_for="", larger_than=""):
-    return "EVAL", _SCRIPT, 1, key, life, type, no_ttl, idle_for, larger_than
+def change(key, life=0, type="", no_ttl="", idle_for=None, larger_than="", most=999, stream=""):
+    idleness = (idle_for, most, stream) if idle_for else ()
+    return "EVAL", _SCRIPT, 1, key, life, type, no_ttl, larger_than, *idleness
 
 
 DATA = {
@@ -115,6 +116,8 @@ def test_the_script_of_the_keyspace_jobs(both):
         (change("{b}1", 30_000), 1),
         (change("{b}2", type="hash"), -1),
         (change("{b}2", idle_for=500), -1),
+        (change("{b}2", idle_for=50, most=60), -1),
+        (change("{b}2", idle_for=50, stream="another"), -1),
         (change("{b}2", larger_than=1000), -1),
         (change("{b}2", type="string", no_ttl=1, idle_for=50), 1),
         (change("{b}big", larger_than=1000), 1),

@@ -1,0 +1,79 @@
+"""Hashes that have no TTL of their own, and expire all the same because all of their fields do."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from ffscan._errors import AccessError, NodeError, ServerError
+from ffscan._io.client import Client, internals
+from ffscan._io.connection import Command
+from ffscan._io.replies import expect, parse_page
+from ffscan._keyspace.facts import PROBE_KEY, Facts, read_facts
+
+_HASHES_AT_ONCE = 200
+_FIRST_FIELDS = 5
+"""Most hashes show a field that lasts at once."""
+_MORE_FIELDS = 200
+
+
+async def has_field_ttls(client: Client, address: str) -> bool:
+    """Whether a server has the feature. Raises `AccessError` if this user cannot look at fields."""
+    commands = ("HPTTL", PROBE_KEY, "FIELDS", 1, ""), ("HSCAN", PROBE_KEY, 0), ("TYPE", PROBE_KEY)
+    try:
+        replies = await internals(client).nodes.ask(address, *commands)
+    except NodeError:
+        return True  # The job's own commands will meet the fault.
+    if isinstance(replies[0], ServerError) and replies[0].code == "ERR":
+        return False
+    for reply in replies:
+        if isinstance(reply, AccessError) and reply.grant.startswith("+"):
+            raise reply
+    return True
+
+
+async def with_field_ttls(client: Client, facts: Facts) -> Facts:
+    """These facts, in which a hash whose fields all expire has the TTL of the last of them."""
+    assert facts.ttls_ms is not None
+    lasting = facts.only([ttl == -1 for ttl in facts.ttls_ms])
+    if lasting.types is None:
+        lasting = await read_facts(client, lasting.keys, ["type"])
+    assert lasting.types is not None
+    hashes = lasting.only([each == b"hash" for each in lasting.types]).keys
+    ttls: dict[bytes, int] = {}
+    for start in range(0, len(hashes), _HASHES_AT_ONCE):
+        ttls |= await _ttls_of_last_fields(client, hashes[start : start + _HASHES_AT_ONCE])
+    return attrs.evolve(facts, ttls_ms=list(map(ttls.get, facts.keys, facts.ttls_ms)))
+
+
+async def _ttls_of_last_fields(client: Client, hashes: list[bytes]) -> dict[bytes, int]:
+    """Walk each hash until a field turns up that lasts. Such a hash is left out."""
+    ttls = dict.fromkeys(hashes, 0)
+    cursors = dict.fromkeys(hashes, "0")
+    count = _FIRST_FIELDS
+    while cursors:
+        walks = {key: ("HSCAN", key, at, "COUNT", count, "NOVALUES") for key, at in cursors.items()}
+        pages = {key: parse_page(reply) for key, reply in (await _ask(client, walks)).items()}
+        questions: dict[bytes, Command] = {
+            key: ("HPTTL", key, "FIELDS", len(fields), *fields)
+            for key, (_, fields) in pages.items()
+            if fields
+        }
+        for key, reply in (await _ask(client, questions)).items():
+            if -1 in expect(reply, list):
+                del ttls[key], pages[key]
+            else:
+                ttls[key] = max(ttls[key], *reply)
+        cursors = {key: cursor for key, (cursor, _) in pages.items() if cursor != "0"}
+        count = _MORE_FIELDS
+    return ttls
+
+
+async def _ask(client: Client, commands: Mapping[bytes, Command]) -> dict[bytes, Any]:
+    """The reply for each key that is still a hash."""
+    replies = await client.pipeline(commands.values(), raise_on_error=False)
+    return {
+        key: reply
+        for key, reply in zip(commands, replies, strict=True)
+        if not (isinstance(reply, ServerError) and reply.code == "WRONGTYPE")
+    }

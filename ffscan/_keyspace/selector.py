@@ -1,0 +1,168 @@
+"""Judging keys by a job's conditions, with nothing but figures that the servers can vouch for."""
+
+import contextlib
+from collections.abc import AsyncIterator, Collection
+from typing import NamedTuple
+
+import attrs
+
+from ffscan._errors import AccessError
+from ffscan._io.client import Client, internals
+from ffscan._keyspace import repeats
+from ffscan._keyspace.facts import (
+    UNKNOWN_IDLE,
+    Column,
+    Facts,
+    UnanswerableError,
+    read_facts,
+    unanswerable,
+)
+from ffscan._keyspace.field_ttls import has_field_ttls, with_field_ttls
+from ffscan._keyspace.idle import IdleCheck
+from ffscan._keyspace.idle_rule import IDLE_CLOCK, why_no_idle_times
+from ffscan._keyspace.primaries import Primaries
+from ffscan._keyspace.where import Where, check_where, matching
+from ffscan._keyspace.writes import Terms
+from ffscan._scan.notices import Notices
+from ffscan._tasks import background
+from ffscan._text import log
+from ffscan.state import ScanState, SlotSet, key_slot
+from ffscan.state._model import slots_of_shard
+
+
+class Judged(NamedTuple):
+    facts: Facts
+    """Those of the keys that meet the conditions."""
+    gone: Collection[bytes]
+    """The keys that were not there."""
+
+
+@contextlib.asynccontextmanager
+async def open_selector(
+    client: Client, where: Where | None, trusted: set[str] | None = None
+) -> AsyncIterator["Selector"]:
+    """A selector for one job.
+
+    Args:
+        trusted: The primaries that `where.trust_idle_times` is about, by their streams. An empty
+            set is filled with those of the present, so runs that share it share their trust.
+
+    Raises:
+        UnanswerableError: A primary cannot answer one of the conditions.
+    """
+    where = Where() if where is None else where
+    check_where("where", where)
+    client = internals(client).untouching()
+    primaries = Primaries(client)
+    await primaries.hear_all()
+    trusted = set() if trusted is None else trusted
+    if where.trust_idle_times and not trusted:
+        trusted.update(each.stream for each in primaries.latest.values())
+    selector = Selector(client, where, primaries, trusted)
+    await selector.require(where.columns)
+    if where.idle_for and where.idle_for >= IDLE_CLOCK:
+        log.warning("servers count idle time up to 194 days, so no key will seem idle for longer")
+    async with background() as nursery:
+        nursery.start_soon(primaries.keep_hearing)
+        yield selector
+
+
+class Selector:
+    """Looks at keys for one job, and remembers the slots for which no server can vouch."""
+
+    def __init__(
+        self, client: Client, where: Where, primaries: Primaries, trusted: Collection[str]
+    ) -> None:
+        self.client = client
+        """Its commands change no idle time, where the server has a way to avoid that."""
+        self.where = where
+        self.primaries = primaries
+        self._idle = IdleCheck(client, where.idle_for, trusted) if where.idle_for else None
+        self._found_field_ttls = False
+        """Whether a primary had hashes with field TTLs at the start, or could not rule that out."""
+        self._notices = Notices()
+
+    async def unanswerable(self, columns: Collection[Column]) -> dict[Column, str]:
+        """The columns that some primary cannot give, with cause and cure."""
+        reasons = await unanswerable(self.client, columns)
+        for server in self.primaries.latest.values():
+            if "idle" in columns and (reason := why_no_idle_times(server)):
+                reasons.setdefault("idle", f"cannot read idle times: {reason}")
+            count = server.hashes_with_field_ttls(self.primaries.db)
+            if "ttl" in columns and (count or not server.fields):
+                try:
+                    self._found_field_ttls |= await has_field_ttls(self.client, server.address)
+                except AccessError as error:
+                    reasons.setdefault("ttl", f"cannot read the TTLs of hash fields: {error}")
+        return reasons
+
+    async def require(self, columns: Collection[Column]) -> None:
+        """Raise `UnanswerableError` unless every primary can give all of `columns`."""
+        for reason in (await self.unanswerable(columns)).values():
+            raise UnanswerableError(reason)
+
+    async def begin(self, state: ScanState) -> None:
+        """Find out which primaries cannot vouch for their keys, before any is looked at."""
+        if self._idle:
+            await self._idle.hear_all(_scope_of(state))
+
+    async def judge(self, keys: list[bytes], columns: Collection[Column]) -> Judged:
+        """Read `columns` and those of the conditions. It is fastest for keys of one node."""
+        if self._idle and (doubted := self._idle.slots):
+            keys = [key for key in keys if key_slot(key) not in doubted]
+        facts = await read_facts(self.client, keys, self.where.columns.union(columns))
+        gone = set(keys) - set(facts.keys) if len(facts.keys) < len(keys) else ()
+        if facts.ttls_ms and self._meets_field_ttls:
+            facts = await with_field_ttls(self.client, facts)
+        if self._idle and facts.idles:
+            if UNKNOWN_IDLE in facts.idles:
+                self._notices.warn_once(
+                    "shared values",
+                    "some keys hold a small integer that the server shares between keys. They "
+                    "have no idle time of their own, so they are not selected as idle",
+                )
+            vouched = await self._idle.vouch(facts.keys, facts.idles)
+            idle = {key for each in vouched for key in each.keys}
+            facts = facts.only(map(idle.__contains__, facts.keys))
+        return Judged(matching(facts, self.where), gone)
+
+    async def terms_of(self, keys: list[bytes]) -> list[tuple[list[bytes], Terms]]:
+        """Just before a write: the keys that may still get it, and what it must check for each.
+
+        Since the keys were judged, a replica may have served them, or their primary been replaced.
+        """
+        if self.where.no_ttl and not self._meets_field_ttls:
+            address = self.client.node_for(keys[0])
+            server = self.primaries.latest.get(address)
+            if not server or server.hashes_with_field_ttls(self.primaries.db) is not None:
+                await self.primaries.hear(address)
+        terms = Terms(field_ttls=self.where.no_ttl and self._meets_field_ttls)
+        if not self._idle:
+            return [(keys, terms)]
+        return [
+            (each.keys, attrs.evolve(terms, stream=each.stream, longest_idle=each.longest))
+            for each in await self._idle.vouch(keys)
+            if each.keys
+        ]
+
+    def vouched_part(self, state: ScanState) -> ScanState:
+        """This state, with the slots that no server can vouch for as gaps."""
+        if not (self._idle and self._idle.slots):
+            return state
+        doubted = self._idle.slots & _scope_of(state)
+        state = repeats.without_progress_in(state, doubted)
+        return attrs.evolve(state, slots=state.slots.skip(doubted))
+
+    @property
+    def unvouched(self) -> tuple[str, ...]:
+        """For each primary whose keys are left out, why they are."""
+        return tuple(self._idle.reasons.values()) if self._idle else ()
+
+    @property
+    def _meets_field_ttls(self) -> bool:
+        servers, db = self.primaries.latest.values(), self.primaries.db
+        return self._found_field_ttls or any(each.hashes_with_field_ttls(db) for each in servers)
+
+
+def _scope_of(state: ScanState) -> SlotSet:
+    return state.filter.slots & slots_of_shard(state.shard)
