@@ -8,8 +8,8 @@ import re
 import attrs
 
 from ffscan._errors import ConfigError
-from ffscan._text import suggest
-from ffscan.state._patterns import matches, pinned_slot
+from ffscan._text import printable, suggest
+from ffscan.state._patterns import matches, pinned_slot, unambiguous
 from ffscan.state._slots import ALL_SLOTS, SlotSet
 
 
@@ -60,7 +60,18 @@ def _pattern(match: bytes | str | None) -> bytes | None:
         match = match.encode(errors="surrogateescape")
     if not isinstance(match, bytes | None):
         raise ConfigError(f"match must be a glob pattern, as bytes or text, not {match!r}")
+    if match and (literal := unambiguous(match)) != match:
+        raise ConfigError(
+            f"the pattern '{printable(match)}' is ambiguous, because [! means \"none of these\" to "
+            f"a shell but not to the server; write '{printable(unambiguous(match, negate=True))}' "
+            f"to leave those characters out, or '{printable(literal)}' to match them and !"
+        )
     return None if match == b"*" else match
+
+
+def stored_pattern(text: str | None) -> bytes | None:
+    """The pattern in a token. It keeps the meaning that it had on the server."""
+    return None if text is None else unambiguous(text.encode("latin-1"))
 
 
 @attrs.frozen
@@ -84,5 +95,5 @@ class KeyFilter:
         return name != "none" and (self.type is None or name.lower() == self.type.lower())
 
     def __str__(self) -> str:
-        match = "*" if self.match is None else self.match.decode(errors="backslashreplace")
-        return f"match {match!r} and " + (f"type {self.type}" if self.type else "any type")
+        match = "*" if self.match is None else printable(self.match)
+        return f"match '{match}' and " + (f"type {self.type}" if self.type else "any type")

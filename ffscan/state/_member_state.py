@@ -13,7 +13,7 @@ from typing import Any
 import attrs
 
 from ffscan._errors import ConfigError, TokenError
-from ffscan.state._filter import KeyFilter
+from ffscan.state._filter import KeyFilter, stored_pattern
 from ffscan.state._model import Origin
 from ffscan.state._slots import NO_SLOTS, SlotSet, key_slot
 
@@ -106,7 +106,7 @@ def _state(*fields: Any) -> MemberState:
         origin = Origin(cluster=cluster, db=db, ids=frozenset(ids))
     return MemberState(
         key=key.encode("latin-1"),
-        match=None if match is None else match.encode("latin-1"),
+        match=stored_pattern(match),
         type=type_name,
         cursors=tuple((process, cursor) for process, cursor in cursors),
         finished=finished,

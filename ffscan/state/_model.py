@@ -112,8 +112,8 @@ class ScanState:
 
         `match` is a glob and `type` a type's name, as for SCAN; None takes every key. With
         `shard=(i, n)` it covers the i-th of n equal ranges of slots, counted from 0, and the other
-        slots have credit too. Raises `ConfigError` for a shard that does not exist, or a type that
-        is a slip of a well-known one.
+        slots have credit too. Raises `ConfigError` for a shard that does not exist, a type that
+        is a slip of a well-known one, or a class that opens with `!`, as in `[!k]`.
         """
         wanted = KeyFilter(match, type)
         if shard is None:

@@ -35,6 +35,24 @@ def pinned_slot(pattern: bytes | str) -> int | None:
     return key_slot(bytes(prefix))
 
 
+def unambiguous(pattern: bytes, *, negate: bool = False) -> bytes:
+    """Respell each class that opens with `!`, which negates in a shell and not on a server.
+
+    The result matches what `pattern` matches on a server or, with `negate`, in a shell.
+    """
+
+    def respell(token: re.Match[bytes]) -> bytes:
+        if not token[0].startswith(b"[!"):
+            return token[0]
+        rest = token[0][2:]
+        if negate:
+            return b"[^" + rest
+        # An escaped byte cannot begin a range, so a range keeps a `!` of its own.
+        return (rb"[\!!" if rest.startswith(b"-") and rest[1:] else rb"[\!") + rest
+
+    return _TOKEN.sub(respell, pattern)
+
+
 @functools.lru_cache(maxsize=32)
 def _compile(pattern: bytes) -> re.Pattern[bytes]:
     pieces: list[list[bytes]] = [[]]

@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 
 from ffscan._errors import TokenError
-from ffscan.state._filter import KeyFilter
+from ffscan.state._filter import KeyFilter, stored_pattern
 from ffscan.state._model import UNSHARDED, Doubt, Origin, Pass, Replica, ScanState, slots_of_shard
 from ffscan.state._slots import ALL_SLOTS, Slots, SlotSet
 
@@ -137,7 +137,7 @@ def _state(*fields: Any) -> ScanState:
         cluster, db, ids = origin
         origin = Origin(cluster=cluster, db=db, ids=frozenset(ids))
     return ScanState(
-        filter=KeyFilter(None if match is None else match.encode("latin-1"), type_name),
+        filter=KeyFilter(stored_pattern(match), type_name),
         slots=Slots(done, skipped),
         passes=tuple(_pass(*each) for each in passes),
         dropped=dropped,

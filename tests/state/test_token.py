@@ -43,7 +43,10 @@ def test_a_token_is_short_and_url_safe():
     assert re.fullmatch(r"ffs1\.[A-Za-z0-9_-]{1,600}", TOKEN)
 
 
-@given(st.none() | st.binary(), st.sampled_from([None, "hash", "ReJSON-RL"]))
+@given(
+    st.none() | st.binary().filter(lambda match: b"[!" not in match),
+    st.sampled_from([None, "hash", "ReJSON-RL"]),
+)
 def test_any_filter_survives(match, type):
     state = ScanState.start(match=match, type=type)
     assert ScanState.from_token(state.to_token()) == state
