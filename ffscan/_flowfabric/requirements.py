@@ -1,14 +1,17 @@
 """Asking a server whether it can run the function and the scripts by which the scanners write.
 
-The probes run nothing. They read the server's own words, since these errors all have the code ERR.
+The probes write nothing. They read the server's own words, since these errors share the code ERR.
 """
 
-from ffscan._errors import ConfigError, ServerError
+from ffscan._errors import ConfigError, NodeError, ServerError
 from ffscan._flowfabric.layout import CONFIG_KEY
 from ffscan._io.client import Client
 
 FUNCTION = "ff_expire_suspension"
 """FlowFabric's own function for timing out a suspension."""
+
+TESTED_LIBRARIES = (b"34",)
+"""What `ff_version` says in each library that ffscan's script is tested against."""
 
 _EMPTY_SCRIPT = b"#!lua flags=no-writes\nreturn 1"
 """The scripts that write begin with such a line, which is a syntax error before Redis 7.0."""
@@ -29,6 +32,18 @@ async def probe_function(client: Client, key: bytes) -> object:
     # The server looks the name up before it objects to the key count.
     replies = await client.batch([("FCALL", FUNCTION, -1)], key=key, repeatable=True)
     return replies.values[0]
+
+
+async def needs_function(client: Client, key: bytes) -> bool:
+    """Whether the node that holds `key` has a `FUNCTION` that ffscan's script may not match."""
+    probes = [("FCALL", FUNCTION, -1), ("FCALL", "ff_version", 0)]
+    function, version = (await client.batch(probes, key=key, repeatable=True)).values
+    if lacks_function(function) or lacks_fcall(function):
+        return False
+    for reply in function, version:
+        if isinstance(reply, NodeError):
+            raise reply
+    return version not in TESTED_LIBRARIES
 
 
 async def require_scripts(client: Client, *, scanner: str, purpose: str, alternative: str) -> None:

@@ -48,8 +48,9 @@ class SuspensionTimeoutScanner(Tenancy):
         interval: Seconds between sweeps, at least 0.01. A deadline that a sweep has seen coming
             is met on time, so this bounds the lateness of those that are filed at short notice.
         rate: The most suspensions per second, over all partitions. None: no cap.
-        via: "function" calls FlowFabric's `ff_expire_suspension`, "script" runs ffscan's own
-            script, and "auto" takes the function where it is loaded. Leave it out on PostgreSQL.
+        via: "function" calls FlowFabric's `ff_expire_suspension`, and "script" runs ffscan's own
+            script, which is safer. "auto" takes the script, unless the node has a version of the
+            function that the script is not tested against. Leave it out on PostgreSQL.
         namespace: Only executions whose core has this namespace. None: all.
         instance_tag: Only executions with this tag, as `(key, value)` or `"key=value"`. None: all.
         name: Its name in reports, logs and metrics.
@@ -233,13 +234,7 @@ class _Expire:
     async def _uses_function(self) -> bool:
         if self._via != "auto":
             return self._via == "function"
-
-        async def probe() -> bool:
-            reply = await requirements.probe_function(self._client, self._key)
-            if isinstance(reply, NodeError):
-                raise reply
-            return not requirements.lacks_function(reply) and not requirements.lacks_fcall(reply)
-
+        probe = functools.partial(requirements.needs_function, self._client, self._key)
         return await self._ctx.once_per_cycle(self._client.node_for(self._key), probe)
 
 

@@ -11,8 +11,8 @@ from ffscan._flowfabric import expiry, suspensions
 from ffscan._flowfabric.layout import Keys
 from ffscan._flowfabric.tenancy import tenant_of
 from tests.support.keyspace import dump, load, recorded
-from tests.support.running import completions, run
-from tests.support.servers import everywhere, now_ms
+from tests.support.running import completions, run, running, total
+from tests.support.servers import everywhere, now_ms, wait_until
 
 SWEEPER = ffscan.SuspensionTimeoutScanner()
 CASES = recorded("expire/*.json")
@@ -248,6 +248,39 @@ def test_flowfabrics_function_gets_its_12_keys_and_may_refuse(deployment):
         *map(it.lane_index, ["suspended", "terminal", "eligible", "delayed"]),
         *(it.key("lease:history"), it.id),
     ]
+
+
+def library_of(version):
+    return f"{LIBRARY}\nredis.register_function('ff_version', function() return {version} end)"
+
+
+@pytest.mark.parametrize(
+    ("version", "via", "outcome"),
+    [
+        ("'34'", "auto", "failed"),
+        ("'34'", "function", "cancelled"),
+        ("'33'", "auto", "cancelled"),
+        ("'35'", "auto", "cancelled"),
+        ("{'34'}", "auto", "cancelled"),
+        ("redis.error_reply('ERR broken')", "auto", "cancelled"),
+    ],
+)
+def test_auto_takes_the_script_beside_a_tested_library_alone(deployment, version, via, outcome):
+    """The script ends this execution as `failed`, and the stand-in function says `cancelled`."""
+    everywhere(deployment, "FUNCTION", "LOAD", library_of(version))
+    store(deployment)
+    assert run(deployment, ffscan.SuspensionTimeoutScanner(via=via)).outcomes == {outcome: 1}
+
+
+def test_auto_follows_a_library_that_is_upgraded_during_the_run(server):
+    """The script is not used on the strength of a version that an earlier cycle saw."""
+    server.call("FUNCTION", "LOAD", library_of("'34'"))
+    store(server)
+    with running(server, ffscan.SuspensionTimeoutScanner(interval=0.2)) as reports:
+        wait_until(lambda: total(reports, "failed"), "the script")
+        server.call("FUNCTION", "LOAD", "REPLACE", library_of("'35'"))
+        store(server)
+        wait_until(lambda: total(reports, "cancelled"), "the function")
 
 
 def test_either_way_can_be_forced_and_no_library_is_installed(server):
