@@ -19,6 +19,7 @@ from ffscan._io.passwords import may_hold_password
 from ffscan._keyspace.scanner import KeyspaceScanner
 from ffscan._keyspace.scheduled import DeleteScanner, ExpireScanner
 from ffscan._service import values
+from ffscan._service.toml_limits import why_too_costly
 from ffscan._text import printable, suggest
 
 MAX_BYTES = 256 * 1024
@@ -119,13 +120,15 @@ class ConfigFile:
 
     def settings(self) -> dict[str, Any]:
         """The settings in the file, with its scanners built."""
+        if problem := why_too_costly(self._text):
+            raise self._error(problem)
         try:
             document = tomllib.loads(self._text)
         except (ValueError, RecursionError) as error:
             raise self._error(
-                f"is not valid TOML: {error}. Text needs straight quotes, true and false are "
-                "lower case, spaces must be plain ones, a key can be set once, "
-                "and Markdown's ``` lines must be left out"
+                f"is not valid TOML: {error}. Text needs straight quotes, and single ones if it "
+                "has a backslash; true and false are lower case, spaces must be plain ones, a key "
+                "can be set once, and Markdown's ``` lines must be left out"
             ) from None
         settings = self._parse(document, {**_TOP_KEYS, "scanners": values.unchanged}, None)
         self._refuse_settings_in(settings.get("address_map", {}))
@@ -216,6 +219,9 @@ class ConfigFile:
                 parsed[key] = parsers[key](value)
             except ValueError as error:
                 raise self._error(f"has a wrong value: {key} {error}", index, key) from None
+            except RecursionError:
+                problem = f"has a wrong value: {key} is nested too deeply; give it one plain value"
+                raise self._error(problem, index, key) from None
         return parsed
 
     def _error(self, problem: str, index: int | None = None, key: str | None = None) -> ConfigError:

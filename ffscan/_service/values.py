@@ -55,7 +55,7 @@ def seconds(value: object) -> float:
     if type(value) in (int, float):
         return number(value)
     spelling = str(value).strip().lower()
-    if re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", spelling):
+    if re.fullmatch(r"[0-9]+(\.[0-9]*)?|\.[0-9]+", spelling):
         return float(spelling)
     try:
         return parse_duration(spelling)
