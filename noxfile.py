@@ -1,5 +1,6 @@
 """`nox` runs what CI runs. `nox -l` lists the longer sessions too."""
 
+import shutil
 import tempfile
 import zipfile
 from pathlib import Path
@@ -62,6 +63,19 @@ def faults(session):
     for kind in "valkey", "redis6", "redis7", "redis8":
         session.run("pytest", "-q", *WORKERS, "tests/faults", env={"FFSCAN_TEST_SERVER": kind})
     session.run("pytest", "-q", "-m", "soak", "--numprocesses=2")
+
+
+@nox.session
+def alerts(session):
+    """The manual's suggested alerts, in Prometheus's `promtool`, which must be on PATH."""
+    if not shutil.which("promtool"):
+        session.error(
+            "found no promtool; put it on PATH. Prometheus's own releases and Debian's packages "
+            "have it, and conda-forge's `prometheus` does not"
+        )
+    install(session, "test")
+    # The file's name keeps it out of the other sessions, which need no promtool.
+    session.run("pytest", "-q", "tests/alerts/rules.py", *session.posargs)
 
 
 @nox.session

@@ -61,17 +61,21 @@ class Metrics:
         self._stuck = gauge("ffscan_stuck_items", "Overdue items that cannot be handled.", by)
         self._dead = gauge("ffscan_dead_letters", "Items that have used up their attempts.", by)
         self._unread = gauge("ffscan_unread_partitions", "Partitions of unknown backlog.", by)
+        self._unrepaired = gauge("ffscan_unrepaired_findings", "Findings that still stand.", by)
+        self._interval = gauge("ffscan_interval_seconds", "Time between ticks.", by)
         self._last_full = gauge(
             "ffscan_last_full_cycle_timestamp_seconds",
             "When every partition had last been covered; 0 before that.",
             by,
         )
 
-    def expect(self, name: str) -> None:
+    def expect(self, name: str, interval: float) -> None:
         """Start a scanner's series, because an alert cannot fire on one that does not exist."""
         for metric in self._cycles, self._errors, self._repairs, self._stuck, self._last_full:
             metric.labels(name)
-        self._dead.labels(name).set(math.nan)
+        for gauge in self._dead, self._unrepaired:
+            gauge.labels(name).set(math.nan)
+        self._interval.labels(name).set(interval)
 
     def observe(self, report: Report) -> None:
         """Add a report to the counters, and set the gauges from it."""
@@ -92,5 +96,8 @@ class Metrics:
         self._unread.labels(name).set(len(report.unread))
         # No comparison is true of NaN, so the gauge that alerts watch assumes the worst instead.
         self._oldest.labels(name).set(max(report.oldest_overdue, report.unread_for))
+        # Only a full cycle can show that the findings of the one before are gone.
+        if report.complete or report.unrepaired:
+            self._unrepaired.labels(name).set(report.unrepaired)
         if report.complete:
             self._last_full.labels(name).set(time.time())

@@ -56,8 +56,8 @@ class Monitor:
 
             self._registry = registry_or_default(registry)
             self._metrics = metrics_in(self._registry)
-            for name in self._histories:
-                self._metrics.expect(name)
+            for name, history in self._histories.items():
+                self._metrics.expect(name, history.interval)
         elif registry is not None:
             raise _needs_prometheus()
 

@@ -44,6 +44,8 @@ def test_metrics(server):
     assert samples["ffscan_due_backlog", sweeper] == samples["ffscan_stuck_items", sweeper] == 1
     assert samples["ffscan_oldest_overdue_seconds", sweeper] > 86_400
     assert samples["ffscan_findings_total", "index_reconciler", "missing_entry"] == 1
+    assert samples["ffscan_unrepaired_findings", "index_reconciler"] == 2
+    assert samples["ffscan_interval_seconds", "index_reconciler"] == 45
     assert samples[last_full, sweeper] == pytest.approx(time.time(), abs=100)
     manual = (Path(__file__).parents[2] / "docs/operating.md").read_text()
     for name in re.findall(r"\bff(?:scan|_scanner)_\w+", manual):
