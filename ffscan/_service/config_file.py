@@ -58,6 +58,7 @@ _DURATION_KEYS: dict[str, values.Parser] = {
 _SCANNER_KEYS: dict[str, values.Parser] = {
     **_DURATION_KEYS,
     "all_keys": values.flag,
+    "allow_eviction": values.flag,
     "backoff": values.seconds,
     "batch": values.whole,
     "concurrency": values.whole,
@@ -82,6 +83,7 @@ _SCANNER_KEYS: dict[str, values.Parser] = {
     "rate": values.number,
     "repair": values.flag,
     "scan_keyspace": values.flag,
+    "trust_idle_times": values.flag,
     "ttl": values.duration,
     "type": values.text,
     "unit": values.word,
