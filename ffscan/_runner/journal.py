@@ -13,7 +13,7 @@ _MAX_LINES = 20
 _MAX_REMEMBERED = 100_000
 """Past this many warnings without a complete report, new ones may be logged more than once."""
 _LASTING_REFUSALS = ("NOPERM", "OOM", "MISCONF", "NOREPLICAS")
-"""These do not go away by themselves, and each has its own cure."""
+"""Each of these has its own cure."""
 
 
 class Journal:

@@ -10,6 +10,7 @@ from ffscan._errors import ConfigError
 from ffscan._flowfabric.layout import default_partitions
 from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint
+from ffscan._keyspace.primaries import Primaries
 from ffscan._runner.loop import Run, run_all
 from ffscan._runner.results import Summary
 from ffscan._runner.site import Site
@@ -92,7 +93,13 @@ async def _open_site(cfg: Config) -> AsyncIterator[Site]:
     if isinstance(endpoint, Endpoint):
         patience = _PATIENCE_WITH_CYCLES if cfg.cycles else _PATIENCE_WITH_TICKS
         async with open_client(endpoint, patience) as client:
+            primaries = Primaries(client)
+            await primaries.hear_all()
+            if not cfg.cycles:
+                log.info("%s", primaries.surroundings)
             yield site(client=client)
+            await primaries.hear_all()
+            log.info("%s", primaries.surroundings)
         return
 
     from ffscan._io.postgres.database import Database
