@@ -1,6 +1,6 @@
 """Commands that are packed and ready to send, and the replies that come back for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -75,3 +75,23 @@ class Batch:
 def in_transaction(*packed: bytes) -> bytes:
     """The packed commands between MULTI and EXEC, which add two replies."""
     return b"".join([_MULTI, *packed, _EXEC])
+
+
+def cut(packed: bytes, count: int, size: Callable[[], int]) -> Iterator[tuple[bytes, int]]:
+    """`count` packed commands, in pieces of up to `size()` bytes or of one command, with counts."""
+    start = 0
+    while count > 1 and len(packed) > (limit := start + size()):
+        end, commands = _end_of_command(packed, start), 1
+        while (further := _end_of_command(packed, end)) <= limit:
+            end, commands = further, commands + 1
+        yield packed[start:end], commands
+        start, count = end, count - commands
+    yield packed[start:], count
+
+
+def _end_of_command(packed: bytes, start: int) -> int:
+    position = packed.index(b"\n", start) + 1
+    for _ in range(int(packed[start + 1 : position])):
+        body = packed.index(b"\n", position) + 1
+        position = body + int(packed[position + 1 : body]) + 2
+    return position

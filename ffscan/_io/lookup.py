@@ -17,6 +17,7 @@ from ffscan._io.connection import Command, pack
 from ffscan._io.replies import has_errors
 from ffscan._io.router import Router
 from ffscan._tasks import back_off
+from ffscan.state._budget import spans
 
 _COMMANDS_PER_FLUSH = 3000
 """So many cheap reads take a server a millisecond or two."""
@@ -37,10 +38,9 @@ async def look_up(
     if not questions:
         return answers
     heads = [pack([(*question, b"")])[0].removesuffix(_EMPTY_WORD) for question in questions]
-    size = _COMMANDS_PER_FLUSH // len(questions)
     outage = None
-    for start in range(0, len(keys), size):
-        piece = keys[start : start + size]
+    for span in spans(keys, _COMMANDS_PER_FLUSH // len(questions)):
+        piece = keys[span]
         values: list[Any] = [outage] * (len(piece) * len(heads))
         if outage is None:
             values = await _ask(router, piece, heads)

@@ -1,7 +1,8 @@
-"""One node's queue of requests. Whatever all tasks have put in it goes out in one write."""
+"""One node's queue of requests. Whatever all tasks have put in it goes out together."""
 
 import collections
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import attrs
 import trio
@@ -9,7 +10,12 @@ import trio
 from ffscan._errors import NodeError, ServerError
 from ffscan._io import faults
 from ffscan._io.batch import Replies
-from ffscan._io.connection import Connection, pack
+from ffscan._io.connection import Connection, Link, pack
+from ffscan._io.gauge import Gauge
+from ffscan._io.nodes import Nodes
+from ffscan.state._budget import LEAST_BYTES, USUAL_BYTES
+
+T = TypeVar("T")
 
 _MAX_FLUSH = 500
 """Requests are joined up to this many commands. More gains little, and others wait longer."""
@@ -43,8 +49,14 @@ class _Request:
 class Outbox:
     """The queue for one address. A task must call `run` to have it flushed."""
 
-    def __init__(self, connection: Connection, address: str) -> None:
+    def __init__(
+        self, connection: Connection, address: str, gauge: Gauge, lender: Callable[[], Nodes | None]
+    ) -> None:
         self._connection = connection
+        self._gauge = gauge
+        self._lender = lender
+        self._may_borrow = True
+        """Until its own connection is opened: a change of link restarts member cursors."""
         self._address = address
         self._queue: collections.deque[_Request] = collections.deque()
         self._idle_flusher = trio.lowlevel.ParkingLot()
@@ -78,27 +90,33 @@ class Outbox:
             await self._idle_flusher.park()
         if idle.cancelled_caught and not self._queue:
             self._connection.close()
+            self._may_borrow = True
             await self._idle_flusher.park()
 
     def _take(self) -> list[_Request]:
         requests: list[_Request] = []
-        count = 0
+        count, room = 0, min(USUAL_BYTES, self._gauge.turn)
         while self._queue:
-            if requests and count + self._queue[0].count > _MAX_FLUSH:
+            if requests and (count + self._queue[0].count > _MAX_FLUSH or room <= 0):
                 break
             request = self._queue.popleft()
             if request.waiter:
                 requests.append(request)
                 count += request.count
+                room -= len(request.packed)
         return requests
 
     async def _flush(self, requests: list[_Request]) -> None:
         preamble = [_TIME] if any(request.wants_time for request in requests) else []
         packed = b"".join(preamble + [request.packed for request in requests])
         count = len(preamble) + sum(request.count for request in requests)
+
+        def talk(link: Link) -> tuple[list[Any], str]:
+            return link.exchange(packed, count), link.name
+
         try:
-            values, link_name = await self._connection.converse(
-                lambda link: (link.exchange(packed, count), link.name)
+            values, link_name = await self._converse(
+                self._gauge.bound(talk) if len(packed) > LEAST_BYTES else talk
             )
         except NodeError as error:
             self._fail(requests, error)
@@ -113,12 +131,20 @@ class Outbox:
             raise
         if _is_read_only(values[-1]):
             self._connection.close()  # The name may lead to the new primary by now.
+            self._may_borrow = False
         start = len(preamble)
         for request in requests:
             own_values = values[start : start + request.count]
             time_reply = values[0] if request.wants_time else None
             request.answer(Replies(own_values, self._address, link_name, time_reply))
             start += request.count
+
+    async def _converse(self, talk: Callable[[Link], T]) -> T:
+        """A node with little room is spared a second connection, if a scan has one to it."""
+        if self._may_borrow and self._gauge.is_cramped and (nodes := self._lender()):
+            return await nodes.converse(self._address, talk)
+        self._may_borrow = False
+        return await self._connection.converse(talk)
 
     def _fail(self, requests: list[_Request], error: ServerError) -> None:
         for request in requests:

@@ -4,36 +4,37 @@ A command is sent again only after an error that proves that it did not run. A s
 any error, so the scripts of users come here by way of `scripts.py`.
 """
 
-import bisect
 import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import trio
 
 from ffscan._errors import AccessError, Error, NodeError, ServerError
 from ffscan._io import faults
-from ffscan._io.batch import Batch, Reading, Replies
+from ffscan._io.batch import Batch, Reading, Replies, cut
 from ffscan._io.connection import Connection, Transport, pack
 from ffscan._io.discovery import Discovery
 from ffscan._io.endpoint import Endpoint, split_address
 from ffscan._io.faults import Redirect
+from ffscan._io.gauge import Gauge
+from ffscan._io.nodes import Nodes
 from ffscan._io.outbox import Outbox
 from ffscan._io.replies import has_errors
 from ffscan._io.view import View
 from ffscan._tasks import back_off, open_nursery
 from ffscan.state import key_slot
+from ffscan.state._budget import USUAL_BYTES, spans
 
 CHUNK_ENTRIES = 2000
-CHUNK_BYTES = 1 << 20
-"""A chunk ends with the entry that takes it past this size."""
 
 (_ASKING,) = pack([("ASKING",)])
 _ONE_REPLY = Reading(1, lambda replies, _node: replies[0])
 _cached_slot = functools.lru_cache(maxsize=4096)(key_slot)  # Scanners keep using the same few keys.
+_LONGEST_CACHED = 1024
 
 
 class Router:
@@ -50,12 +51,15 @@ class Router:
         nursery: trio.Nursery,
         patience: float,
     ) -> None:
+        self.lender: Nodes | None = None
+        """Set by a scan, whose connections then carry the commands for nodes with little room."""
         self._endpoint = endpoint
         self._transport = transport
         self._discovery = discovery
         self._nursery = nursery
         self._patience = patience
         self._outboxes: dict[str, Outbox] = {}
+        self._gauges = collections.defaultdict[str, Gauge](Gauge)
         self._owners: list[str] = []
         self._owners_from: View | None = None
         self._outages: dict[str, tuple[float, float]] = {}
@@ -69,7 +73,12 @@ class Router:
 
     def address(self, key: bytes) -> str:
         """Where commands for `key` are sent at present."""
-        return self._current_owners()[_cached_slot(key)]
+        slot = _cached_slot(key) if len(key) <= _LONGEST_CACHED else key_slot(key)
+        return self._current_owners()[slot]
+
+    def gauge(self, address: str) -> Gauge:
+        """The budget of bytes that all round trips to `address` keep to."""
+        return self._gauges[address]
 
     def spare_connection(self, key: bytes) -> Connection:
         """A new connection to the owner of `key`, which the caller must close."""
@@ -90,8 +99,13 @@ class Router:
 
     async def send_packed(self, key: bytes, packed: bytes, count: int) -> list[Any]:
         """Send `count` commands to the owner of `key`, once. A redirect is returned as it is."""
-        replies = await self._outbox(self.address(key)).send(packed, count, clock=False)
-        return replies.values
+        address = self.address(key)
+        values: list[Any] = []
+        for piece, commands in cut(packed, count, lambda: self.gauge(address).turn):
+            if values and _is_link_failure(values[-1]):
+                return values + [faults.never_sent(values[-1])] * (count - len(values))
+            values += (await self._outbox(address).send(piece, commands, clock=False)).values
+        return values
 
     async def send_anywhere(self, batch: Batch) -> Replies:
         """Send entries for any slots. The nodes work at once, each on one chunk at a time."""
@@ -117,7 +131,9 @@ class Router:
         patience = self._patience
         rerouted = False
         outage: NodeError | None = None
-        for chunk_positions in _chunks(batch, positions):
+        size = min(USUAL_BYTES, self.gauge(address).turn)
+        for span in spans([batch.packed[i] for i in positions], CHUNK_ENTRIES, size):
+            chunk_positions = positions[span]
             chunk = batch.select(chunk_positions)
             replies = Replies([outage] * len(chunk_positions))
             if outage is None:
@@ -217,7 +233,8 @@ class Router:
     def _outbox(self, address: str) -> Outbox:
         self._refuse_if_closed()
         if address not in self._outboxes:
-            outbox = Outbox(self._transport(self._endpoint, address), address)
+            connection = self._transport(self._endpoint, address)
+            outbox = Outbox(connection, address, self.gauge(address), lambda: self.lender)
             self._outboxes[address] = outbox
             self._nursery.start_soon(outbox.run)
         return self._outboxes[address]
@@ -300,19 +317,6 @@ class Router:
                 await self._discovery.survey()
             duration = trio.current_time() - started
             await trio.sleep(back_off(5) + min(1, 4 * duration))
-
-
-def _chunks(batch: Batch, positions: Sequence[int]) -> Iterator[Sequence[int]]:
-    """Cut `positions` into pieces that are bounded in entries and in bytes."""
-    for start in range(0, len(positions), CHUNK_ENTRIES):
-        piece = positions[start : start + CHUNK_ENTRIES]
-        sizes = map(len, map(batch.packed.__getitem__, piece))
-        offsets = list(itertools.accumulate(sizes, initial=0))
-        first = 0
-        while first < len(piece):
-            end = bisect.bisect_left(offsets, offsets[first] + CHUNK_BYTES)
-            yield piece[first:end]
-            first = end
 
 
 def _is_redirect(value: Any, code: str) -> bool:

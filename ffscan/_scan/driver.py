@@ -30,9 +30,11 @@ from ffscan.state import (
     requests_due,
     step,
 )
+from ffscan.state._budget import USUAL_BYTES, spans
 from ffscan.state._resume import require_filter, use_replicas
 
 _CLOSED = "the scan is closed; use its pages inside its `async with` block"
+_HEAVIEST_PAGE = 4 * USUAL_BYTES
 _Answer = tuple[str, list[Observation] | Error]
 """A request's queue, and what came of it."""
 
@@ -178,6 +180,14 @@ class _Progress:
         return Page(taken.keys, taken.state) if taken.progressed else None
 
 
+def _parts(page: Page, before: ScanState) -> list[Page]:
+    """A page of very long names as several, so that what is done with each needs little memory."""
+    if not page.keys:
+        return [page]
+    *others, last = spans(page.keys, len(page.keys), _HEAVIEST_PAGE)
+    return [*(Page(page.keys[each], before) for each in others), Page(page.keys[last], page.state)]
+
+
 class _Pages:
     """The pages of a parallel scan.
 
@@ -192,6 +202,8 @@ class _Pages:
         self._unapplied = collections.deque[Observation]()
         """The rest of the latest answer, which belongs to `_answered_queue`."""
         self._answered_queue = ""
+        self._ready = collections.deque[Page]()
+        """The parts of the latest page that have not been given out."""
         self._closed = False
 
     def __aiter__(self) -> Self:
@@ -201,13 +213,18 @@ class _Pages:
         if self._closed:
             await trio.lowlevel.checkpoint()
             raise Error(_CLOSED)
+        if self._ready:
+            await trio.lowlevel.checkpoint()
+            return self._ready.popleft()
         if not self._unapplied:  # With an answer at hand, there is nothing to wait for yet.
             self._progress.start_waiting()
         if not self._busy_queues:
             self._dispatch()
         while not self._progress.finished:
+            before = self._progress.state
             if page := await self._apply_next():
-                return page
+                self._ready.extend(_parts(page, before))
+                return self._ready.popleft()
         await trio.lowlevel.checkpoint()
         raise StopAsyncIteration
 

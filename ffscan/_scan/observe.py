@@ -8,11 +8,13 @@ import trio
 
 from ffscan._errors import ServerError
 from ffscan._io.client import Client, internals
-from ffscan._io.connection import Command
+from ffscan._io.connection import Link
+from ffscan._io.witness import Witnessed, witnessed
 from ffscan._scan.listing import read_slots
 from ffscan._scan.notices import Notices, unknown_type
 from ffscan._scan.options import Options
 from ffscan._scan.runs import Run
+from ffscan._scan.sizing import Sizer
 from ffscan._tasks import back_off
 from ffscan.state import (
     Failed,
@@ -28,8 +30,9 @@ from ffscan.state import (
     Surveyed,
 )
 from ffscan.state._calm import Calm
+from ffscan.state._cursors import wants_sample
 from ffscan.state._listing import CannotList, unlistable
-from ffscan.state._pages import page_commands, page_of
+from ffscan.state._pages import page_of
 from ffscan.state._surveys import absence_of, needs_second_round
 
 _LONGEST_RUN = 0.1
@@ -43,12 +46,15 @@ class Observer:
         self, client: Client, wanted: KeyFilter, options: Options, notices: Notices
     ) -> None:
         self._nodes, self._discovery = internals(client).nodes, internals(client).discovery
+        internals(client).router.lender = self._nodes
+        self._gauge = internals(client).router.gauge
         self._filter, self._options, self._notices = wanted, options, notices
         self._node_count = 1
         self._next_call: dict[str, float] = {}
         self._good_pages = collections.Counter[str]()
         """For each queue, how many pages in a row have brought progress."""
         self._calm: dict[str, Calm] = {}
+        self._sizers: dict[str, Sizer] = {}
 
     async def answer(self, request: Request, misses: int) -> list[Observation]:
         """One observation or, for a run of pages, several in order. Pauses first after misses."""
@@ -89,9 +95,11 @@ class Observer:
             return [await self._scan_replica(request, request.replica)]
         queue = request.queue
         length = self._options.run_length(self._good_pages[queue], self._node_count)
-        run = Run(request, length, self._commands, self._nodes.cluster)
-        read = functools.partial(run.read, calm=self._calm.pop(queue, Calm()))
-        await self._keep_to_rate(request.node, calls=len(self._commands(request)))
+        sizer = self._sizer(request.node)
+        run = Run(request, length, self._page_size, sizer, self._nodes.cluster)
+        calm = self._calm.pop(queue, Calm())
+        await self._keep_to_rate(request.node, calls=self._calls(request))
+        read = sizer.gauge.bound(functools.partial(run.read, calm=calm))
         started = trio.current_time()
         pages, self._calm[queue] = await self._nodes.converse(request.node.address, read)
         self._good_pages[queue] += len(pages)
@@ -112,16 +120,24 @@ class Observer:
         return Surveyed(request, attrs.evolve(topology, absent=absent), took)
 
     async def _scan_replica(self, request: ScanPage, replica: Node) -> PageScanned:
-        nodes, primary, commands = self._nodes, request.node.address, self._commands(request)
+        nodes, primary = self._nodes, request.node.address
+        sizer, most = self._sizer(replica), self._page_size(request)
+
+        def read(link: Link) -> Witnessed:
+            sizer.try_out(link, request, most)
+            commands = sizer.commands(request, most)
+            return witnessed(link, commands, cluster=nodes.cluster, replication=True)
+
         before = (await nodes.witnessed(primary, replication=True)).witness
         for misses in range(4):  # Under steady writes, a healthy replica is a moment behind.
             await trio.sleep(back_off(misses))
-            await self._keep_to_rate(replica, calls=len(commands))
-            said = await nodes.witnessed(replica.address, commands, replication=True)
+            await self._keep_to_rate(replica, calls=self._calls(request))
+            said = await nodes.converse(replica.address, sizer.gauge.bound(read))
             if said.witness.offset >= before.offset:
                 break
         after = (await nodes.witnessed(primary)).witness
         page = page_of(request, said.values, replica.address, before.until(after))
+        sizer.note(page)
         return attrs.evolve(page, replica=said.witness)
 
     async def _read_slots(self, request: ReadSlots) -> SlotsRead:
@@ -129,14 +145,22 @@ class Observer:
         for node in (*request.others, request.node, *request.others):
             await self._keep_to_rate(node)
         try:
-            return await read_slots(self._nodes, request, self._filter)
+            return await read_slots(self._nodes, self._gauge, request, self._filter)
         except CannotList as refusal:
             self._notices.warn_once("listing", f"slots that move get another pass: {refusal}")
             return unlistable(request)
 
-    def _commands(self, request: ScanPage) -> list[Command]:
-        count = self._options.page_size(self._node_count, request.of)
-        return page_commands(request, self._filter, count)
+    def _sizer(self, node: Node) -> Sizer:
+        if node.address not in self._sizers:
+            gauge, paced = self._gauge(node.address), bool(self._options.rate)
+            self._sizers[node.address] = Sizer(gauge, self._filter, paced=paced)
+        return self._sizers[node.address]
+
+    def _page_size(self, request: ScanPage) -> int:
+        return self._options.page_size(self._node_count, request.of)
+
+    def _calls(self, request: ScanPage) -> int:
+        return 1 + wants_sample(request.of, self._filter)
 
     async def _keep_to_rate(self, node: Node, calls: int = 1) -> None:
         if self._options.rate:

@@ -6,10 +6,15 @@ import attrs
 
 from ffscan._io.connection import Command, Link
 from ffscan._io.witness import witnessed
+from ffscan._scan.sizing import Sizer
 from ffscan.state import Node, PageScanned, ScanPage
+from ffscan.state._budget import USUAL_BYTES
 from ffscan.state._calm import Calm
 from ffscan.state._pages import page_of
 from ffscan.state._passes import sequel
+
+_BYTES_IN_A_RUN = 4 * USUAL_BYTES
+"""A run ends with the page that takes it past this size."""
 
 
 @attrs.frozen
@@ -18,11 +23,14 @@ class Run:
 
     request: ScanPage
     length: int
-    commands_for: Callable[[ScanPage], list[Command]]
+    page_size: Callable[[ScanPage], int]
+    """The greatest COUNT for a page."""
+    sizer: Sizer
     cluster: bool
 
     def read(self, link: Link, calm: Calm) -> tuple[list[PageScanned], Calm]:
         """Blocks. Returns the pages, and `calm` with what the node has said meanwhile."""
+        self.sizer.try_out(link, self.request, self.page_size(self.request))
         lent = calm.word_to_lend
         if lent and self.length > 1:
             return self._read_with_one_witness(link, calm, lent)
@@ -34,24 +42,32 @@ class Run:
         """The pages borrow `lent`, and count only if the witness at their end is the same."""
         pages: list[PageScanned] = []
         asked: ScanPage | None = self.request
+        weight = 0
         while asked and len(pages) < self.length - 1:
-            replies = link.ask(*self.commands_for(asked))
+            replies = link.ask(*self._commands(asked))
             pages.append(page_of(asked, replies, link.address, lent))
-            asked = sequel(pages[-1])
-        said = witnessed(link, self.commands_for(asked) if asked else (), cluster=self.cluster)
+            weight += self.sizer.note(pages[-1])
+            asked = sequel(pages[-1]) if weight < _BYTES_IN_A_RUN else None
+        said = witnessed(link, self._commands(asked) if asked else (), cluster=self.cluster)
         calm = calm.after(said)
         if calm.word_to_lend is None:  # Something has happened, perhaps to those pages.
             return attrs.evolve(self, length=1).read(link, calm)
         if asked:
             pages.append(page_of(asked, said.values, link.address, said.witness))
+            self.sizer.note(pages[-1])
         return pages, calm
 
     def _read_with_a_witness_each(self, link: Link, calm: Calm) -> tuple[list[PageScanned], Calm]:
         pages: list[PageScanned] = []
         asked: ScanPage | None = self.request
+        weight = 0
         while asked and len(pages) < self.length:
-            said = witnessed(link, self.commands_for(asked), cluster=self.cluster)
+            said = witnessed(link, self._commands(asked), cluster=self.cluster)
             calm = calm.after(said)
             pages.append(page_of(asked, said.values, link.address, said.witness))
-            asked = sequel(pages[-1])
+            weight += self.sizer.note(pages[-1])
+            asked = sequel(pages[-1]) if weight < _BYTES_IN_A_RUN else None
         return pages, calm
+
+    def _commands(self, request: ScanPage) -> list[Command]:
+        return self.sizer.commands(request, self.page_size(request))

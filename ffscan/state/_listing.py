@@ -1,11 +1,12 @@
 """The commands of a slot read: listing slots on every primary, and asking for their keys' types."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
 
 from ffscan._errors import AccessError, Error, NodeError, ServerError
+from ffscan.state._budget import FIRST_COUNT, GROWTH, UNBOUNDED, next_count, spans, weight_of
 from ffscan.state._filter import KeyFilter
 from ffscan.state._messages import Listing, ReadSlots, SlotsRead
 from ffscan.state._node_replies import parse_peers
@@ -13,6 +14,7 @@ from ffscan.state._replies import Command, expect, parse_keys
 from ffscan.state._slot_reads import (
     MAX_LISTED_KEYS,
     choose_batch,
+    first_keys,
     holders_of,
     may_have_changed_hands,
 )
@@ -46,10 +48,15 @@ Errands = Generator[Errand, list[Any], T]
 """Is sent each errand's result. If the errand fails, its `ServerError` is thrown in instead."""
 
 
-def reading_slots(request: ReadSlots, wanted: KeyFilter) -> Errands[SlotsRead]:
-    """The errands of one slot read. Raises `CannotList`, or an errand's error."""
+def reading_slots(
+    request: ReadSlots, wanted: KeyFilter, budget: Callable[[], int] = lambda: UNBOUNDED
+) -> Errands[SlotsRead]:
+    """The errands of one slot read. Raises `CannotList`, or an errand's error.
+
+    `budget` gives the bytes that a reply may have at present.
+    """
     try:
-        read = yield from _list_everywhere(request)
+        read = yield from _list_everywhere(request, budget)
         if may_have_changed_hands(read):
             (said,) = yield Errand([request.node.address], [], witnessed=True)
             read = attrs.evolve(read, afterwards=[said.witness])
@@ -60,12 +67,20 @@ def reading_slots(request: ReadSlots, wanted: KeyFilter) -> Errands[SlotsRead]:
         raise
 
 
-def _list_everywhere(request: ReadSlots) -> Errands[SlotsRead]:
-    address = request.node.address
+def _list_everywhere(request: ReadSlots, budget: Callable[[], int]) -> Errands[SlotsRead]:
+    # The keys of a slot that is half migrated may be on any of them.
+    addresses = [node.address for node in (request.node, *request.others)]
     counts = [("CLUSTER", "COUNTKEYSINSLOT", slot) for slot in request.slots]
-    (replies,) = yield Errand([address], counts, witnessed=False)
-    sizes = [expect(size, int, address) for size in replies]
-    batch, oversized = choose_batch(dict(zip(request.slots, sizes, strict=True)))
+    answers = yield Errand(addresses, counts, witnessed=False)
+    sizes = dict.fromkeys(request.slots, 0)
+    holders = []
+    for address, replies in zip(addresses, answers, strict=True):
+        for slot, reply in zip(request.slots, replies, strict=True):
+            sizes[slot] = max(sizes[slot], expect(reply, int, address))
+        if any(replies):
+            holders.append(address)
+    room, name_bytes = yield from _weigh(holders, sizes, budget)
+    batch, oversized = choose_batch(sizes, room, name_bytes)
     if not batch:
         return SlotsRead(request, [], oversized=oversized)
     commands: list[Command] = [
@@ -84,6 +99,25 @@ def _list_everywhere(request: ReadSlots) -> Errands[SlotsRead]:
     for listing in listings:
         oversized |= SlotSet.of(s for s in batch if len(listing.keys[s]) > MAX_LISTED_KEYS)
     return SlotsRead(request, listings, oversized=oversized)
+
+
+def _weigh(
+    addresses: Sequence[str], sizes: Mapping[int, int], budget: Callable[[], int]
+) -> Errands[tuple[int, int]]:
+    """From growing samples: how many keys a listing may have, and the bytes of a name."""
+    listable = {slot: size for slot, size in sizes.items() if size <= MAX_LISTED_KEYS}
+    room, name_bytes = FIRST_COUNT, 0
+    while room < min(sum(listable.values()), MAX_LISTED_KEYS):
+        commands = [("CLUSTER", "GETKEYSINSLOT", *each) for each in first_keys(listable, room)]
+        answers = yield Errand(addresses, commands, witnessed=False)
+        weight = max(
+            sum(weight_of(parse_keys(reply, address)) for reply in replies)
+            for address, replies in zip(addresses, answers, strict=True)
+        )
+        sampled, room, name_bytes = room, next_count(room, weight, budget()), weight // room
+        if room < sampled * GROWTH:
+            break
+    return min(room, MAX_LISTED_KEYS), name_bytes
 
 
 def _may_have_sent_elsewhere(request: ReadSlots, owner: Witnessed) -> bool:
@@ -128,8 +162,8 @@ def _with_types(read: SlotsRead, wanted: KeyFilter) -> Errands[SlotsRead]:
 def _ask_types(address: str, keys: list[bytes], wanted: KeyFilter) -> Errands[dict[bytes, str]]:
     """Each key's type on this node. A key about which it will not say is left out."""
     types = {}
-    for start in range(0, len(keys), _TYPES_AT_ONCE):
-        some = keys[start : start + _TYPES_AT_ONCE]
+    for span in spans(keys, _TYPES_AT_ONCE):
+        some = keys[span]
         commands = [command for key in some for command in (("ASKING",), ("TYPE", key))]
         (replies,) = yield Errand([address], commands, witnessed=False)
         for key, asking, reply in zip(some, replies[::2], replies[1::2], strict=True):

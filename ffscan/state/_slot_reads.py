@@ -11,7 +11,7 @@ way, so it is enough to watch the signs that a slot has changed hands.
 """
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ffscan.state._filter import KeyFilter
 from ffscan.state._messages import SlotsRead
@@ -21,16 +21,37 @@ from ffscan.state._topology import Node
 MAX_LISTED_KEYS = 10_000
 """The most keys in one reply. A listing has no cursor, and the server is busy until it ends."""
 MAX_LISTED_SLOTS = 256
+_MAX_SLOT_BYTES = 32 << 20
+"""The most bytes of names in a slot that is listed."""
 
 
-def choose_batch(sizes: Mapping[int, int]) -> tuple[SlotSet, SlotSet]:
-    """From slots and their key counts, pick those for one listing, and those that fit in none."""
-    batch, room = [], MAX_LISTED_KEYS
+def choose_batch(sizes: Mapping[int, int], room: int, name_bytes: int) -> tuple[SlotSet, SlotSet]:
+    """From slots and their key counts, pick those for one listing, and those that fit in none.
+
+    A listing has up to `room` keys, or else one slot, since a slot cannot be listed in parts.
+    `name_bytes` is the length of the first keys' names, which says little about later slots.
+    """
+    oversized = [slot for slot, size in sizes.items() if size > MAX_LISTED_KEYS]
+    batch, keys = [], 0
     for slot, size in sizes.items():
-        if size <= room:
-            batch.append(slot)
-            room -= size
-    return SlotSet.of(batch), SlotSet.of(s for s, size in sizes.items() if size > MAX_LISTED_KEYS)
+        if size > MAX_LISTED_KEYS:
+            continue
+        if keys and keys + size > room:
+            break
+        if size * name_bytes > _MAX_SLOT_BYTES:
+            oversized.append(slot)
+            break
+        batch.append(slot)
+        keys += size
+    return SlotSet.of(batch), SlotSet.of(oversized)
+
+
+def first_keys(sizes: Mapping[int, int], count: int) -> Iterator[tuple[int, int]]:
+    """The slots that the first `count` keys lie in, each with its number of them."""
+    for slot, size in sizes.items():
+        if taken := min(size, count):
+            yield slot, taken
+            count -= taken
 
 
 def settle(read: SlotsRead, wanted: KeyFilter) -> dict[int, list[bytes]]:

@@ -68,7 +68,7 @@ async def test_small_pages_come_singly_but_are_read_up_to_eight_ahead(server):
     leads = []
 
     def between(number, page):
-        leads.append(server.calls("scan") - number)
+        leads.append(server.calls("scan") - number - 2)  # Two SCANs try the COUNT out.
 
     pages = await pages_of(server, between, count=500)
     assert (leads[0], 1 < max(leads) <= 8) == (0, True)
