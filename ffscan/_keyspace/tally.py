@@ -49,6 +49,8 @@ class Tally:
         self._slot_bytes = collections.defaultdict[int, Count](Count)
         self._tags: dict[int, tuple[int, bytes | None]] = {}
         """For slots that led a page: their greatest weight in one, and the tag behind it."""
+        self._unjudged = collections.defaultdict[int, list[int]](list)
+        """By slot, the weights in the parts of a page whose last part is still to come."""
 
     def add(self, facts: Facts, state: ScanState) -> None:
         """Count a page's selected keys. `state` is that page's."""
@@ -106,6 +108,13 @@ class Tally:
                 self._note_tags(groups, slots, keys, weights)
         else:
             groups = {0: weights}  # A standalone server's slots all fare alike.
+        if self._unjudged or state == self.state:
+            for slot, sizes in groups.items():
+                self._unjudged[slot] += sizes
+            if state == self.state:
+                return
+            groups = dict(self._unjudged)
+            self._unjudged.clear()
         begun, apart = readings(self.state, state, groups)
         if begun:
             for slot in self._slot_keys.keys() & set(begun):

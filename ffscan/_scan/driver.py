@@ -72,7 +72,8 @@ def scan(
         type: A type's name, as for SCAN. None takes every type.
         resume: The state of an earlier page or `ScanError`. It brings its own `match` and `type`.
         rate: The most SCAN calls per second on each node. None means no cap.
-        count: SCAN's COUNT. None chooses one that holds a server for a millisecond or two.
+        count: The most for SCAN's COUNT, which long names or a full server lower. None chooses one
+            that holds a server for a millisecond or two.
         patience: How many seconds without progress to put up with.
         allow_non_covered_slots: Finish without slots that nobody serves. They become `state.gaps`.
         read_from: "replica" spares the primaries, at the price of a weaker guarantee.
@@ -181,7 +182,10 @@ class _Progress:
 
 
 def _parts(page: Page, before: ScanState) -> list[Page]:
-    """A page of very long names as several, so that what is done with each needs little memory."""
+    """A page of very long names as several, so that what is done with each needs little memory.
+
+    All but the last repeat the state of the page before.
+    """
     if not page.keys:
         return [page]
     *others, last = spans(page.keys, len(page.keys), _HEAVIEST_PAGE)
@@ -204,6 +208,8 @@ class _Pages:
         self._answered_queue = ""
         self._ready = collections.deque[Page]()
         """The parts of the latest page that have not been given out."""
+        self._latest = progress.state
+        """The state of that page."""
         self._closed = False
 
     def __aiter__(self) -> Self:
@@ -221,9 +227,9 @@ class _Pages:
         if not self._busy_queues:
             self._dispatch()
         while not self._progress.finished:
-            before = self._progress.state
             if page := await self._apply_next():
-                self._ready.extend(_parts(page, before))
+                self._ready.extend(_parts(page, self._latest))
+                self._latest = page.state
                 return self._ready.popleft()
         await trio.lowlevel.checkpoint()
         raise StopAsyncIteration
