@@ -108,10 +108,11 @@ class Tally:
                 self._note_tags(groups, slots, keys, weights)
         else:
             groups = {0: weights}  # A standalone server's slots all fare alike.
-        if self._unjudged or state == self.state:
+        # A part of a page has the very state of the page before. A whole page's can be equal to it.
+        if self._unjudged or state is self.state:
             for slot, sizes in groups.items():
                 self._unjudged[slot] += sizes
-            if state == self.state:
+            if state is self.state:
                 return
             groups = dict(self._unjudged)
             self._unjudged.clear()

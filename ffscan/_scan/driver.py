@@ -130,7 +130,7 @@ async def open_scan(
 ) -> AsyncIterator[AsyncIterator[Page]]:
     progress = _Progress(client, state, options)
     async with background() as nursery:
-        with contextlib.closing(_Pages(progress, nursery)) as pages:
+        with contextlib.closing(_Pages(progress, state, nursery)) as pages:
             yield pages
 
 
@@ -199,7 +199,7 @@ class _Pages:
     state is never ahead of the keys that it has been given.
     """
 
-    def __init__(self, progress: _Progress, nursery: trio.Nursery) -> None:
+    def __init__(self, progress: _Progress, start: ScanState, nursery: trio.Nursery) -> None:
         self._progress, self._nursery = progress, nursery
         self._send, self._receive = trio.open_memory_channel[_Answer](math.inf)
         self._busy_queues: set[str] = set()
@@ -208,7 +208,7 @@ class _Pages:
         self._answered_queue = ""
         self._ready = collections.deque[Page]()
         """The parts of the latest page that have not been given out."""
-        self._latest = progress.state
+        self._latest = start
         """The state of that page."""
         self._closed = False
 
