@@ -8,7 +8,7 @@ import trio
 
 from ffscan._errors import AccessError, NodeError
 from ffscan._io.batch import cut
-from ffscan._io.connection import Link, pack
+from ffscan._io.connection import Command, Link, pack
 from ffscan.state._budget import UNBOUNDED, budget_of
 
 T = TypeVar("T")
@@ -17,6 +17,7 @@ _FRESH = 0.01
 """Seconds after which the next round trip takes the question with it."""
 _STALE = 1.0
 """Seconds after which the question has to be answered before much is sent or asked for."""
+_STALE_IF_CRAMPED = 0.1
 _ROUND_TRIPS_IN_A_TURN = 16
 _CRAMPED = 1 << 15
 """A budget below which the 17 to 40 KB of another connection are worth saving."""
@@ -44,10 +45,11 @@ class Gauge:
         now = trio.current_time()
 
         def bounded_talk(link: Link) -> T:
-            bounded = _BoundedLink(link, self, now)
-            if self.age(now) > _STALE:
-                bounded.ask()  # No command, so the question goes by itself.
-            return talk(bounded)
+            if not link.denies_info and self.age(now) > (
+                _STALE_IF_CRAMPED if self.is_cramped else _STALE
+            ):
+                self.note(link.exchange(_QUESTION, 1)[0], now)
+            return talk(_BoundedLink(link, self, now))
 
         return bounded_talk
 
@@ -66,6 +68,9 @@ class _BoundedLink(Link):
     """Makes several round trips of an exchange that is over the budget.
 
     They follow each other on one link, so transactions and ASKING work as they do in one.
+
+    A server evicts before it runs a command. So a long reply costs no key if it is the last of its
+    round trip, and on a cramped node no command follows the question or a SCAN.
     """
 
     def __init__(self, link: Link, gauge: Gauge, now: float) -> None:
@@ -80,6 +85,11 @@ class _BoundedLink(Link):
     def denies_info(self, denies: bool) -> None:
         self._link.denies_info = denies
 
+    def ask(self, *commands: Command) -> list[Any]:
+        if self._gauge.is_cramped and len(commands) > 1 and commands[0][0] == "SCAN":
+            return self.ask(commands[0]) + self.ask(*commands[1:])
+        return super().ask(*commands)
+
     def exchange(self, packed: bytes, count: int) -> list[Any]:
         values: list[Any] = []
         for piece, commands in cut(packed, count, lambda: self._gauge.budget):
@@ -87,7 +97,7 @@ class _BoundedLink(Link):
         return values
 
     def _round_trip(self, packed: bytes, count: int) -> list[Any]:
-        if self.denies_info or self._gauge.age(self._now) <= _FRESH:
+        if self.denies_info or self._gauge.is_cramped or self._gauge.age(self._now) <= _FRESH:
             return self._link.exchange(packed, count)
         values = self._link.exchange(_QUESTION + packed, count + 1)
         self._gauge.note(values.pop(0), self._now)

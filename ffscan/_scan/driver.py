@@ -165,6 +165,9 @@ class _Progress:
             self._type_is_known = await self._observer.knows_type(self._unseen_type)
         return await self._observer.answer(request, self._watch.misses.get(request.queue, 0))
 
+    def is_light(self, observation: Observation) -> bool:
+        return self._observer.is_light(observation, _HEAVIEST_PAGE)
+
     def apply(self, observation: Observation) -> Page | None:
         """Returns a page if the scan got anywhere, and raises if it cannot go on."""
         try:
@@ -186,8 +189,6 @@ def _parts(page: Page, before: ScanState) -> list[Page]:
 
     All but the last repeat the state of the page before.
     """
-    if not page.keys:
-        return [page]
     *others, last = spans(page.keys, len(page.keys), _HEAVIEST_PAGE)
     return [*(Page(page.keys[each], before) for each in others), Page(page.keys[last], page.state)]
 
@@ -227,9 +228,8 @@ class _Pages:
         if not self._busy_queues:
             self._dispatch()
         while not self._progress.finished:
-            if page := await self._apply_next():
-                self._ready.extend(_parts(page, self._latest))
-                self._latest = page.state
+            await self._apply_next()
+            if self._ready:
                 return self._ready.popleft()
         await trio.lowlevel.checkpoint()
         raise StopAsyncIteration
@@ -238,7 +238,7 @@ class _Pages:
         self._closed = True
         self._send.send_nowait(("", Error(_CLOSED)))  # Another task may be waiting for a page.
 
-    async def _apply_next(self) -> Page | None:
+    async def _apply_next(self) -> None:
         if self._unapplied:
             await trio.lowlevel.checkpoint_if_cancelled()
         else:
@@ -253,7 +253,10 @@ class _Pages:
         page = self._progress.apply(observation)
         if not self._unapplied:
             self._dispatch()
-        return page
+        if page:
+            is_light = not page.keys or self._progress.is_light(observation)
+            self._ready.extend([page] if is_light else _parts(page, self._latest))
+            self._latest = page.state
 
     def _dispatch(self) -> None:
         for request in self._progress.requests():

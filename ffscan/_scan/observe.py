@@ -75,6 +75,12 @@ class Observer:
                 raise unknown_type(self._filter.type) from None
             return [Failed(request, error)]
 
+    def is_light(self, observation: Observation, most: int) -> bool:
+        """Whether its keys are known to have at most so many bytes, without adding them up."""
+        if not isinstance(observation, PageScanned):
+            return False
+        return self._sizer(observation.request.replica or observation.request.node).heaviest <= most
+
     async def knows_type(self, name: str) -> bool | None:
         """Whether the server has an ACL category for a type, as it has for each of its own.
 

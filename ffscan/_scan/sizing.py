@@ -13,6 +13,8 @@ class Sizer:
 
     def __init__(self, gauge: Gauge, wanted: KeyFilter, *, paced: bool) -> None:
         self.gauge = gauge
+        self.heaviest = 0
+        """The bytes of the heaviest page so far."""
         self._filter = wanted
         self._paced = paced
         """Under a rate, each SCAN waits its turn. So the pages themselves begin small."""
@@ -40,6 +42,7 @@ class Sizer:
     def note(self, page: PageScanned) -> int:
         """Learn from the answer to the latest `commands`, and return its weight."""
         weight = weight_of(page.keys)
+        self.heaviest = max(self.heaviest, weight)
         # The last page is cut short, and the next pass begins among other keys.
         self._seen = None if page.cursor == "0" else (self._asked, weight)
         return weight

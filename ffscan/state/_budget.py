@@ -23,6 +23,7 @@ GROWTH = 8
 
 _SHARE_OF_ROOM = 32
 """A parsed command takes several times its bytes, and other clients need room too."""
+_JOINED = 128
 _FRAMING = 8
 """The bytes that a name takes in a reply, on top of its own."""
 _FIGURES = re.compile(rb"^(maxmemory|used_memory|mem_not_counted_for_evict):(\d{1,20})\r", re.M)
@@ -37,9 +38,17 @@ def budget_of(info: bytes) -> int:
     return max(LEAST_BYTES, (figures[b"maxmemory"] - used) // _SHARE_OF_ROOM)
 
 
+def size_of(items: Sequence[bytes]) -> int:
+    """Their bytes in all. Raises `TypeError` unless all are strings.
+
+    Joining is the quickest way to both. It copies, so it takes a few at a time.
+    """
+    return sum(len(b"".join(items[i : i + _JOINED])) for i in range(0, len(items), _JOINED))
+
+
 def weight_of(names: Sequence[bytes]) -> int:
     """About how many bytes these names take in a reply."""
-    return sum(map(len, names)) + _FRAMING * len(names)
+    return size_of(names) + _FRAMING * len(names)
 
 
 def next_count(count: int, weight: int, budget: int) -> int:
@@ -52,7 +61,7 @@ def spans(items: Sequence[bytes], most: int, size: int = USUAL_BYTES) -> Iterato
     """Cut `items` into pieces of up to `most`. A piece ends with the item that fills `size`."""
     for start in range(0, len(items), most):
         piece = items[start : start + most]
-        if sum(map(len, piece)) <= size:
+        if size_of(piece) <= size:
             yield slice(start, start + len(piece))
             continue
         offsets = list(itertools.accumulate(map(len, piece), initial=0))

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from ffscan._errors import ServerError
+from ffscan.state._budget import size_of
 
 T = TypeVar("T")
 Command = Sequence[bytes | str | int | float]
 
 _PLAIN = frozenset([bytes, list, int, type(None)])
-_JOINED = 100
 
 
 class MalformedReplyError(ServerError):
@@ -65,9 +65,7 @@ def parse_keys(reply: Any, node: str = "") -> list[bytes]:
     """A reply that must be a list of strings."""
     keys = expect(reply, list, node)
     try:
-        # No other check of a page's types is as quick. It copies, so it takes a few at a time.
-        for start in range(0, len(keys), _JOINED):
-            b"".join(keys[start : start + _JOINED])
+        size_of(keys)
     except TypeError:
         raise MalformedReplyError("a list that holds more than strings", node) from None
     return keys
