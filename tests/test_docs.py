@@ -54,7 +54,8 @@ def test_commands(line, at_the_cluster, tmp_path):
     result = subprocess.run(
         f"{sys.executable} -m {line}", shell=True, capture_output=True, cwd=tmp_path
     )
-    assert result.returncode == 0, result.stderr
+    is_too_young = "--idle-for 30d" in line and b"can vouch for" in result.stderr
+    assert result.returncode == (3 if is_too_young else 0), result.stderr
 
 
 @pytest.mark.parametrize("text", blocks("toml"))

@@ -187,6 +187,23 @@ def test_trio_s_jobs_refuse_an_inherited_client(server):
     assert are_about_fork(lines_of(server, program + IN_A_CHILD_OF_TRIO)) == [True] * 4
 
 
+def test_trio_s_client_and_open_scan_refuse_a_child(server):
+    """Commands and the pages of a scan that has begun raise, and do not wait for the parent."""
+    fill(server, 1000)
+    program = """
+    async def child(client, pages):
+        with reported():
+            await client.execute("PING")
+        with reported():
+            await client.pipeline([("GET", "a"), ("GET", "b")])
+        with reported():
+            await client.eval("return 1")
+        with reported():
+            await anext(pages)
+    """
+    assert are_about_fork(lines_of(server, program + IN_A_CHILD_OF_TRIO)) == [True] * 4
+
+
 def test_a_child_can_neither_use_nor_hang_up_an_inherited_socket(server):
     """This holds for whatever code reaches the connection, such as a block that unwinds."""
     program = """

@@ -22,7 +22,6 @@ from ffscan._io.router import Router
 from ffscan._io.scripts import Scripts, note_repeatable, own_error
 from ffscan._io.sentinel import open_sentinels
 from ffscan._io.sockets import SOCKETS
-from ffscan._io.untouching import untouching
 from ffscan._tasks import require_trio, shielded_background
 from ffscan._text import log, printable
 
@@ -43,8 +42,6 @@ class Internals(NamedTuple):
     router: Router
     replicas: Nodes
     """For replicas, which neither a survey nor the sentinels need to have named."""
-    untouching: "Callable[[], Client]"
-    """Gives the client for jobs. It has its own connections, which leave idle times alone."""
     carry: "Callable[[Callable[[Client], Awaitable[Any]]], Awaitable[Any]] | None" = None
     """If the client is for another event loop, what runs work on Trio with Trio's client."""
 
@@ -268,6 +265,7 @@ def parts_of(client: object) -> Internals:
     """The parts of a client. Raises `ConfigError` for anything that is no client."""
     if not isinstance(client, Client):
         raise ConfigError("client must come from ffscan.connect or from a scanner's context")
+    _INTERNALS[client].nodes.owner.require()
     return _INTERNALS[client]
 
 
@@ -318,14 +316,10 @@ async def open_client(
         discovery = Discovery(nodes, sentinels)
         await discovery.start()
         nursery = await stack.enter_async_context(shielded_background())
-
-        def new_client(transport: Transport) -> Client:
-            router = Router(endpoint, transport, discovery, nursery, patience)
-            stack.callback(router.close)
-            return Client(Internals(nodes, discovery, router, replicas, lambda: for_jobs))
-
-        for_jobs = new_client(untouching(transport))
-        yield new_client(transport)
+        with contextlib.closing(
+            Router(endpoint, transport, discovery, nursery, patience)
+        ) as router:
+            yield Client(Internals(nodes, discovery, router, replicas))
 
 
 def _read_atomic_batch(replies: Sequence[Any], _node: str) -> Any:

@@ -32,8 +32,10 @@ class Link:
     address: str
     denies_info = False
     """Set once the server has refused INFO on this link."""
-    is_untouching = False
-    """Set once the server has been asked to leave idle times alone for this link."""
+    counts_uses = True
+    """False while the server leaves idle times alone for this link."""
+    must_count_uses = False
+    """Set once the server has refused to."""
 
     def exchange(self, packed: bytes, count: int) -> list[Any]:
         """Send packed commands and return their `count` replies. May block.

@@ -14,9 +14,13 @@ async def introduce(nodes: Nodes, seed: str) -> bytes | None:
     if isinstance(listing, NodeError) and listing.code != "NOPERM":
         raise listing
 
+    disabled = isinstance(listing, ServerError) and "cluster support disabled" in listing.words
+    (info,) = await nodes.ask(seed, ("INFO",))
     # HELLO needs no permission. Should even that be hidden, a shard still redirects these keys.
     probes = [("EXISTS", key) for key in ("a", "b", "c")]
-    hello, info = await nodes.ask(seed, ("HELLO", 2), ("INFO",))
+    hello = None
+    if not (disabled and isinstance(info, bytes)):  # A command's first use costs a server 25 KB.
+        (hello,) = await nodes.ask(seed, ("HELLO", 2))
     said = _fields(hello, seed) if isinstance(hello, list) else {}
     info = info if isinstance(info, bytes) else b""
     mode = (
@@ -24,7 +28,6 @@ async def introduce(nodes: Nodes, seed: str) -> bytes | None:
         or info_field(info, b"redis_mode")
         or info_field(info, b"server_mode")
     )
-    disabled = isinstance(listing, ServerError) and "cluster support disabled" in listing.words
     if not mode and not disabled:
         answers = await nodes.ask(seed, *probes)
         if any(isinstance(answer, NodeError) for answer in answers):

@@ -13,6 +13,7 @@ from ffscan._io.batch import Replies
 from ffscan._io.connection import Connection, Link, pack
 from ffscan._io.gauge import Gauge
 from ffscan._io.nodes import Nodes
+from ffscan._io.touching import IS_USE, count_uses
 from ffscan.state._budget import LEAST_BYTES, USUAL_BYTES
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class _Request:
     packed: bytes
     count: int
     wants_time: bool
+    is_use: bool
     waiter: trio.lowlevel.Task | None
     """None once the task has been answered or cancelled."""
     replies: Replies = attrs.field(init=False)
@@ -66,7 +68,7 @@ class Outbox:
 
         Cancelling withdraws commands that are still queued. Those on their way still run.
         """
-        request = _Request(packed, count, clock, trio.lowlevel.current_task())
+        request = _Request(packed, count, clock, IS_USE.get(), trio.lowlevel.current_task())
         self._queue.append(request)
         if self._idle_flusher:
             self._idle_flusher.unpark()
@@ -99,6 +101,8 @@ class Outbox:
         while self._queue:
             if requests and (count + self._queue[0].count > _MAX_FLUSH or room <= 0):
                 break
+            if requests and self._queue[0].is_use != requests[0].is_use:
+                break
             request = self._queue.popleft()
             if request.waiter:
                 requests.append(request)
@@ -111,13 +115,17 @@ class Outbox:
         packed = b"".join(preamble + [request.packed for request in requests])
         count = len(preamble) + sum(request.count for request in requests)
 
-        def talk(link: Link) -> tuple[list[Any], str]:
+        def exchange(link: Link) -> tuple[list[Any], str]:
             return link.exchange(packed, count), link.name
 
+        bounded = self._gauge.bound(exchange) if len(packed) > LEAST_BYTES else exchange
+
+        def talk(link: Link) -> tuple[list[Any], str]:
+            count_uses(link, requests[0].is_use)
+            return bounded(link)
+
         try:
-            values, link_name = await self._converse(
-                self._gauge.bound(talk) if len(packed) > LEAST_BYTES else talk
-            )
+            values, link_name = await self._converse(talk)
         except NodeError as error:
             self._fail(requests, error)
             # Those behind would only wait out the same timeout, one flush after another.

@@ -25,7 +25,7 @@ from ffscan._io.nodes import Nodes
 from ffscan._io.outbox import Outbox
 from ffscan._io.replies import has_errors
 from ffscan._io.view import View
-from ffscan._tasks import back_off, open_nursery
+from ffscan._tasks import Owner, back_off, open_nursery
 from ffscan.state import key_slot
 from ffscan.state._budget import USUAL_BYTES, spans
 
@@ -65,6 +65,7 @@ class Router:
         self._outages: dict[str, tuple[float, float]] = {}
         self._survey_wanted = trio.Event()
         self._closed = False
+        self._owner = Owner()
         nursery.start_soon(self._survey_when_wanted)
 
     def close(self) -> None:
@@ -240,6 +241,7 @@ class Router:
         return self._outboxes[address]
 
     def _refuse_if_closed(self) -> None:
+        self._owner.require()
         if self._closed:
             raise faults.client_closed()
 

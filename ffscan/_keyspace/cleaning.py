@@ -360,8 +360,7 @@ class _Run:
         job, replies = self._job, dict[bytes, Any]()
         for some, terms in await self._selector.terms_of(keys):
             writer = Writer(self._client, job.write, job.start.filter.type, job.where, terms)
-            send = writer.send_to_one_node if is_first_try else writer.send
-            answers = await send(some)
+            answers = await writer.send(some, to_one_node=is_first_try)
             if some == keys:
                 return answers
             replies.update(zip(some, answers, strict=True))

@@ -9,6 +9,7 @@ from ffscan._errors import AccessError, NodeError, ServerError
 from ffscan._io.client import Client, internals
 from ffscan._io.connection import Command
 from ffscan._io.replies import expect, parse_page
+from ffscan._io.touching import leaving_idle_times
 from ffscan._keyspace.facts import PROBE_KEY, Facts, read_facts
 
 _HASHES_AT_ONCE = 200
@@ -71,7 +72,8 @@ async def _ttls_of_last_fields(client: Client, hashes: list[bytes]) -> dict[byte
 
 async def _ask(client: Client, commands: Mapping[bytes, Command]) -> dict[bytes, Any]:
     """The reply for each key that is still a hash."""
-    replies = await client.pipeline(commands.values(), raise_on_error=False)
+    with leaving_idle_times():
+        replies = await client.pipeline(commands.values(), raise_on_error=False)
     return {
         key: reply
         for key, reply in zip(commands, replies, strict=True)

@@ -7,7 +7,9 @@ import attrs
 
 from ffscan._errors import ServerError, TokenError
 from ffscan._io.client import Client, internals
+from ffscan._io.connection import Link
 from ffscan._io.endpoint import Endpoint
+from ffscan._io.touching import count_uses
 from ffscan._keyspace.vitals import Vitals
 from ffscan._text import log
 from ffscan.state import ScanState, Topology, reopen
@@ -52,9 +54,17 @@ async def warn_of_eviction(client: Client, servers: Iterable[Vitals]) -> None:
             server.policy,
         )
     if server := next((each for each in limited if each.policy.endswith(("-lru", "-lfu"))), None):
-        (reply,) = await internals(client).nodes.ask(server.address, ("CLIENT", "NO-TOUCH", "ON"))
-        if isinstance(reply, ServerError):
-            log.warning("these keys will seem freshly used, so others are evicted first: %s", reply)
+        if not await internals(client).nodes.converse(server.address, _can_leave_idle_times):
+            log.warning(
+                "these keys will seem freshly used, so %s will evict others first; avoiding that "
+                "takes a server of version 7.2 or later, and the grant +client|no-touch",
+                server.address,
+            )
+
+
+def _can_leave_idle_times(link: Link) -> bool:
+    count_uses(link, False)
+    return not link.counts_uses
 
 
 def place_of(endpoint: Endpoint) -> int:

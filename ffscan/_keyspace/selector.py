@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 
 from ffscan._errors import AccessError
-from ffscan._io.client import Client, internals
+from ffscan._io.client import Client
 from ffscan._keyspace import repeats
 from ffscan._keyspace.facts import (
     UNKNOWN_IDLE,
@@ -52,7 +52,6 @@ async def open_selector(
     """
     where = Where() if where is None else where
     check_where("where", where)
-    client = internals(client).untouching()
     primaries = Primaries(client)
     await primaries.hear_all()
     trusted = set() if trusted is None else trusted
@@ -74,7 +73,6 @@ class Selector:
         self, client: Client, where: Where, primaries: Primaries, trusted: Collection[str]
     ) -> None:
         self.client = client
-        """Its commands change no idle time, where the server has a way to avoid that."""
         self.where = where
         self.primaries = primaries
         self._idle = IdleCheck(client, where.idle_for, trusted) if where.idle_for else None

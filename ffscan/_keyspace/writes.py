@@ -3,6 +3,7 @@
 Both are safe to repeat.
 """
 
+import contextlib
 import enum
 import hashlib
 import importlib.resources
@@ -17,6 +18,7 @@ from ffscan._io import faults
 from ffscan._io.client import Client, internals
 from ffscan._io.connection import Command, pack
 from ffscan._io.replies import has_errors
+from ffscan._io.touching import leaving_idle_times
 from ffscan._keyspace.facts import Column, Facts
 from ffscan._keyspace.where import Where
 
@@ -107,8 +109,14 @@ class Writer:
     where: Where
     terms: Terms
 
-    async def send_to_one_node(self, keys: list[bytes]) -> list[Any]:
-        """Quick for keys that lie on one node, as those of a page do. Others are routed after."""
+    async def send(self, keys: list[bytes], *, to_one_node: bool) -> list[Any]:
+        """`to_one_node` is quick if the keys lie on one, as those of a page do."""
+        may_touch = isinstance(self.write, Expire) or self.terms.field_ttls
+        with leaving_idle_times() if may_touch else contextlib.nullcontext():
+            return await (self._send_together(keys) if to_one_node else self._send_each(keys))
+
+    async def _send_together(self, keys: list[bytes]) -> list[Any]:
+        """Keys that turn out to lie elsewhere are routed afterwards."""
         router = internals(self.client).router
         replies = await router.send_packed(keys[0], self._packed(keys), len(keys))
         if has_errors(replies):
@@ -117,12 +125,12 @@ class Writer:
                 for place, reply in enumerate(replies)
                 if isinstance(reply, ServerError) and reply.code != faults.LOST
             ]
-            later = await self.send([keys[place] for place in refused])
+            later = await self._send_each([keys[place] for place in refused])
             for place, reply in zip(refused, later, strict=True):
                 replies[place] = reply
         return replies
 
-    async def send(self, keys: list[bytes]) -> list[Any]:
+    async def _send_each(self, keys: list[bytes]) -> list[Any]:
         """Route each key by itself, and wait out refusals."""
         if not self._needs_script:
             commands = [("UNLINK", key) for key in keys]

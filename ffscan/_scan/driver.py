@@ -18,7 +18,7 @@ from ffscan._io.client import Client
 from ffscan._scan.notices import Notices, report_missing_type
 from ffscan._scan.observe import Observer
 from ffscan._scan.options import Options, Tuning
-from ffscan._tasks import background
+from ffscan._tasks import Owner, background
 from ffscan.state import (
     KeyFilter,
     KeyType,
@@ -212,11 +212,13 @@ class _Pages:
         self._latest = start
         """The state of that page."""
         self._closed = False
+        self._owner = Owner()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Page:
+        self._owner.require()
         if self._closed:
             await trio.lowlevel.checkpoint()
             raise Error(_CLOSED)

@@ -11,7 +11,7 @@ from ffscan._errors import ConfigError, Error, ScanError, ServerError, TokenErro
 from ffscan._io.client import PATIENCE, Client, internals
 from ffscan._io.connection import Command, Link
 from ffscan._io.replies import MalformedReplyError, expect, parse_page
-from ffscan._io.untouching import stop_touching
+from ffscan._io.touching import count_uses
 from ffscan._io.witness import witnessed
 from ffscan._scan.notices import Notices
 from ffscan._scan.observe import Observer
@@ -155,7 +155,7 @@ class _MemberPages:
             commands.append(("TYPE", state.key))
 
         def talk(link: Link) -> Read:
-            stop_touching(link)
+            count_uses(link, False)
             asking = bool(node.importing & state.remaining)
             said = witnessed(link, commands, cluster=self._nodes.cluster, asking=asking)
             # With no transaction, a key that leaves just before its page would seem to end.

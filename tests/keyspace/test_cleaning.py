@@ -60,7 +60,7 @@ async def test_a_dry_run_lists_the_keys_and_changes_none(deployment):
     assert keys_of(deployment) == keys
 
 
-@pytest.mark.parametrize("match", [None, "*", "**", "?*", "*?", "???*", "[^ ]*", "*[!-~]*"])
+@pytest.mark.parametrize("match", [None, "*", "**", "?*", "*?", "???*", "[^ ]*", r"*[ -~]*"])
 async def test_every_key_needs_consent(server, match):
     fill(server, 3)
     with pytest.raises(ffscan.ConfigError, match="every key"):

@@ -80,6 +80,15 @@ async def test_no_job_changes_an_idle_time_but_the_users_own_commands_do(deploym
     assert [idle >= 5000 for idle in idles] == [True, True, False]
 
 
+async def test_expire_leaves_idle_times_alone_on_the_one_connection_to_a_full_server(new_server):
+    server = new_server("--maxmemory-policy", "allkeys-lru")
+    keys = [f"cold:{number}" for number in range(100)]
+    store_idle(server, keys)
+    limit_memory(server, spare=700_000)
+    await run(ffscan.expire_keys, server, match="cold:*", ttl=500)
+    assert min(server.pipe(("OBJECT", "IDLETIME", key) for key in keys)) >= 5000
+
+
 def test_expire_says_so_where_it_must_change_idle_times(new_server):
     server = new_server("--maxmemory-policy", "allkeys-lru", "--maxmemory", "1gb", kind="redis7")
     assert "will seem freshly used" in expire(server).stderr
