@@ -130,6 +130,11 @@ class _Export:
             open_selector(client, self._where) as selector,
         ):
             await selector.require(self._columns)
+            if self.checkpoint and self._where.idle_for:
+                selector.refuse_stale_trust(
+                    self._state, self.checkpoint.counters.get("primaries", 0)
+                )
+                self.checkpoint.write_counters(primaries=selector.fingerprint)
             self.primaries = selector.primaries
             await self._print_keys(selector, tuning)
             await self.primaries.hear_all()

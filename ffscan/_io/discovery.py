@@ -29,7 +29,7 @@ class Discovery:
 
     def __init__(self, nodes: Nodes, sentinels: Sentinels | None = None) -> None:
         self._nodes = nodes
-        self._sentinels = sentinels
+        self.sentinels = sentinels
         self._endpoint = nodes.endpoint
         self._seed = ""
         self._known: set[tuple[Peer, tuple[str, ...]]] = set()
@@ -37,8 +37,8 @@ class Discovery:
 
     async def start(self) -> None:
         """Raises at once, and with the cure, if the deployment cannot be used."""
-        if self._sentinels:
-            await self._start_behind(self._sentinels)
+        if self.sentinels:
+            await self._start_behind(self.sentinels)
             return
         self._seed, listing = await self._greet()
         self._endpoint.has_answered.set()
@@ -58,8 +58,8 @@ class Discovery:
     async def survey(self) -> View:
         """Ask every node about itself. Raises if none answers, or if a primary shuts us out."""
         async with self._one_at_a_time:
-            if self._sentinels:
-                self.view = await self._ask_primary(*await self._sentinels.primary())
+            if self.sentinels:
+                self.view = await self._ask_primary(*await self.sentinels.primary())
                 return self.view
             if not self._nodes.cluster:
                 witness = (await self._nodes.witnessed(self._seed)).witness

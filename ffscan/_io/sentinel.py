@@ -81,6 +81,11 @@ class Sentinels:
         for each in self._all:
             each.connection.close()
 
+    @property
+    def replica_count(self) -> int:
+        """The most replicas that any sentinel has said that it knows of, linked or not."""
+        return max((each.opinion.replicas for each in self._all if each.opinion), default=0)
+
     async def primary(self, max_age: float = 0) -> tuple[str, int]:
         """The primary's address and epoch, from questions sent at most `max_age` seconds ago.
 

@@ -3,7 +3,7 @@
 -- KEYS[1]  the key
 -- ARGV[1]  its new life in milliseconds, or 0 to delete it
 -- ARGV[2]  its type, in lower case
--- ARGV[3]  'key' if it must have no TTL, or 'fields' if a hash must also have a field without one
+-- ARGV[3]  'key' if it must have no TTL, or 'field NAME' if a hash must also have that field without one
 -- ARGV[4]  the bytes that it must exceed
 -- ARGV[5]  the seconds for which it must have been idle, and with that:
 -- ARGV[6]  the greatest idle time that can be believed
@@ -25,18 +25,9 @@ local function is_idle()
     and string.find(redis.call('INFO', 'replication'), 'master_replid:' .. stream, 1, true)
 end
 
-local function has_lasting_field()
-  local cursor = '0'
-  repeat
-    local page = redis.call('HSCAN', key, cursor, 'NOVALUES')
-    for _, field in ipairs(page[2]) do
-      if redis.call('HPTTL', key, 'FIELDS', 1, field)[1] == -1 then
-        return true
-      end
-    end
-    cursor = page[1]
-  until cursor == '0'
-  return false
+local function outlasts_its_fields()
+  return redis.call('TYPE', key).ok ~= 'hash'
+    or redis.call('HPTTL', key, 'FIELDS', 1, string.sub(no_ttl, #'field ' + 1))[1] == -1
 end
 
 local ttl = redis.call('PTTL', key)
@@ -55,7 +46,7 @@ end
 if larger_than ~= '' and redis.call('MEMORY', 'USAGE', key) <= tonumber(larger_than) then
   return UNFIT
 end
-if no_ttl == 'fields' and redis.call('TYPE', key).ok == 'hash' and not has_lasting_field() then
+if no_ttl ~= '' and no_ttl ~= 'key' and not outlasts_its_fields() then
   return UNFIT
 end
 if life == '0' then

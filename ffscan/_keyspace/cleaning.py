@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from ffscan import _checks
-from ffscan._errors import ConfigError, NodeError, ScanError, ServerError, StallError, TokenError
+from ffscan._errors import ConfigError, NodeError, ScanError, ServerError, StallError
 from ffscan._io import faults
 from ffscan._io.client import Client, internals
 from ffscan._keyspace import guards, repeats
@@ -195,10 +195,10 @@ class _Run:
         return self._so_far
 
     async def _check_servers(self) -> None:
-        servers = self._selector.primaries.latest.values()
+        servers = list(self._selector.primaries.latest.values())
         for server in servers:
             if not (self._job.dry_run or self._client.is_cluster):
-                guards.refuse_replica(server)
+                await guards.refuse_replica(self._client, server)
             if self._must_not_evict:
                 guards.refuse_eviction(server)
         if isinstance(self._job.write, Expire):
@@ -220,15 +220,10 @@ class _Run:
                 is_same_place=saved.place == place,
                 are_same_primaries=saved.primaries == primaries,
             )
-        if saved.primaries not in (0, primaries):
-            if self._job.where.trust_idle_times:
-                raise TokenError(
-                    "the primaries have changed since the saved job began, and trust in idle times "
-                    "does not cover a failover during a job; resume it without that trust"
-                )
-            if not state.complete:
-                log.warning("starting over: the primaries have changed, which can undo writes")
-                state = self._job.start
+        self._selector.refuse_stale_trust(state, saved.primaries)
+        if saved.primaries not in (0, primaries) and not state.complete:
+            log.warning("starting over: the primaries have changed, which can undo writes")
+            state = self._job.start
         state = guards.bound_to(state, topology)
         self._so_far = attrs.evolve(saved, state=state, primaries=primaries, place=place)
 

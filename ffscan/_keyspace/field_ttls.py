@@ -4,18 +4,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
+import trio
 
 from ffscan._errors import AccessError, NodeError, ServerError
+from ffscan._io import faults
 from ffscan._io.client import Client, internals
 from ffscan._io.connection import Command
 from ffscan._io.replies import expect, parse_page
 from ffscan._io.touching import leaving_idle_times
 from ffscan._keyspace.facts import PROBE_KEY, Facts, read_facts
+from ffscan._tasks import back_off
 
 _HASHES_AT_ONCE = 200
 _FIRST_FIELDS = 5
 """Most hashes show a field that lasts at once."""
 _MORE_FIELDS = 200
+_TRIES = 5
 
 
 async def has_field_ttls(client: Client, address: str) -> bool:
@@ -36,20 +40,33 @@ async def has_field_ttls(client: Client, address: str) -> bool:
 async def with_field_ttls(client: Client, facts: Facts) -> Facts:
     """These facts, in which a hash whose fields all expire has the TTL of the last of them."""
     assert facts.ttls_ms is not None
-    lasting = facts.only([ttl == -1 for ttl in facts.ttls_ms])
-    if lasting.types is None:
-        lasting = await read_facts(client, lasting.keys, ["type"])
-    assert lasting.types is not None
-    hashes = lasting.only([each == b"hash" for each in lasting.types]).keys
-    ttls: dict[bytes, int] = {}
-    for start in range(0, len(hashes), _HASHES_AT_ONCE):
-        ttls |= await _ttls_of_last_fields(client, hashes[start : start + _HASHES_AT_ONCE])
+    found = await _look_at_hashes(client, facts.only([ttl == -1 for ttl in facts.ttls_ms]))
+    ttls = {key: each for key, each in found.items() if isinstance(each, int)}
     return attrs.evolve(facts, ttls_ms=list(map(ttls.get, facts.keys, facts.ttls_ms)))
 
 
-async def _ttls_of_last_fields(client: Client, hashes: list[bytes]) -> dict[bytes, int]:
-    """Walk each hash until a field turns up that lasts. Such a hash is left out."""
+async def lasting_fields(client: Client, keys: list[bytes]) -> dict[bytes, bytes]:
+    """For each of the keys that is a hash, a field without a TTL if it has one."""
+    found = await _look_at_hashes(client, Facts(keys))
+    return {key: each for key, each in found.items() if isinstance(each, bytes)}
+
+
+async def _look_at_hashes(client: Client, facts: Facts) -> dict[bytes, bytes | int]:
+    """For each hash among the keys, a field that lasts, or else the TTL of its last field."""
+    if facts.types is None:
+        facts = await read_facts(client, facts.keys, ["type"])
+    assert facts.types is not None
+    hashes = facts.only([each == b"hash" for each in facts.types]).keys
+    found: dict[bytes, bytes | int] = {}
+    for start in range(0, len(hashes), _HASHES_AT_ONCE):
+        found |= await _walk(client, hashes[start : start + _HASHES_AT_ONCE])
+    return found
+
+
+async def _walk(client: Client, hashes: list[bytes]) -> Mapping[bytes, bytes | int]:
+    """Walk each hash until a field turns up that lasts."""
     ttls = dict.fromkeys(hashes, 0)
+    lasting: dict[bytes, bytes] = {}
     cursors = dict.fromkeys(hashes, "0")
     count = _FIRST_FIELDS
     while cursors:
@@ -62,20 +79,22 @@ async def _ttls_of_last_fields(client: Client, hashes: list[bytes]) -> dict[byte
         }
         for key, reply in (await _ask(client, questions)).items():
             if -1 in expect(reply, list):
-                del ttls[key], pages[key]
+                lasting[key] = pages.pop(key)[1][reply.index(-1)]
             else:
                 ttls[key] = max(ttls[key], *reply)
         cursors = {key: cursor for key, (cursor, _) in pages.items() if cursor != "0"}
         count = _MORE_FIELDS
-    return ttls
+    return {**ttls, **lasting}
 
 
 async def _ask(client: Client, commands: Mapping[bytes, Command]) -> dict[bytes, Any]:
-    """The reply for each key that is still a hash."""
-    with leaving_idle_times():
-        replies = await client.pipeline(commands.values(), raise_on_error=False)
-    return {
-        key: reply
-        for key, reply in zip(commands, replies, strict=True)
-        if not (isinstance(reply, ServerError) and reply.code == "WRONGTYPE")
-    }
+    """The reply for each key that is still a hash. All are asked again if a reply is lost."""
+    for misses in range(_TRIES):
+        await trio.sleep(back_off(misses))
+        with leaving_idle_times():
+            replies = await client.pipeline(commands.values(), raise_on_error=False)
+        codes = [each.code if isinstance(each, ServerError) else "" for each in replies]
+        if faults.LOST not in codes:
+            break
+    answers = zip(commands, replies, codes, strict=True)
+    return {key: reply for key, reply, code in answers if code != "WRONGTYPE"}

@@ -17,14 +17,15 @@ from ffscan.state._resume import origin_of
 from ffscan.state._topology import SOCKET_MARK
 
 
-def refuse_replica(server: Vitals) -> None:
-    if server.is_replica and server.number("slave_read_only"):
-        primary = f"{server.text('master_host')}:{server.text('master_port')}"
-        raise ServerError(
-            f"{server.address} is a replica and takes no writes; use its primary, {primary}",
-            code="READONLY",
-            node=server.address,
-        )
+async def refuse_replica(client: Client, server: Vitals) -> None:
+    is_read_only = server.is_replica and server.number("slave_read_only")
+    cure = f"use its primary, {server.text('master_host')}:{server.text('master_port')}"
+    if not server.fields:  # HELLO needs no permission.
+        (hello,) = await internals(client).nodes.ask(server.address, ("HELLO", 2))
+        is_read_only, cure = isinstance(hello, list) and b"replica" in hello, "use its primary"
+    if is_read_only:
+        message = f"{server.address} is a replica and takes no writes; {cure}"
+        raise ServerError(message, code="READONLY", node=server.address)
 
 
 def refuse_eviction(server: Vitals) -> None:
@@ -53,13 +54,13 @@ async def warn_of_eviction(client: Client, servers: Iterable[Vitals]) -> None:
             server.address,
             server.policy,
         )
-    if server := next((each for each in limited if each.policy.endswith(("-lru", "-lfu"))), None):
-        if not await internals(client).nodes.converse(server.address, _can_leave_idle_times):
-            log.warning(
-                "these keys will seem freshly used, so %s will evict others first; avoiding that "
-                "takes a server of version 7.2 or later, and the grant +client|no-touch",
-                server.address,
-            )
+    server = next((each for each in limited if each.policy.endswith(("-lru", "-lfu"))), None)
+    if server and not await internals(client).nodes.converse(server.address, _can_leave_idle_times):
+        log.warning(
+            "these keys will seem freshly used, so %s will evict others first; avoiding that "
+            "takes a server of version 7.2 or later, and the grant +client|no-touch",
+            server.address,
+        )
 
 
 def _can_leave_idle_times(link: Link) -> bool:

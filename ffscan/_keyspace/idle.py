@@ -134,8 +134,10 @@ class IdleCheck:
     async def _unserved(self, server: Vitals, keys: list[bytes], trusted: bool) -> list[bytes]:
         """The keys that no replica of this server has served, nor any replica of those."""
         addresses = self._replicas_of(server)
-        if len(addresses) != server.number("connected_slaves") and not trusted:
-            raise self._short_of(server, Span(0, "one of its replicas is not linked, or unknown"))
+        counts = {len(addresses), server.number("connected_slaves"), self._replicas_due(server)}
+        if len(counts) > 1 and not trusted:
+            why = "a replica of it may have dropped off, and may be serving its keys"
+            raise self._short_of(server, Span(0, why))
         for address in addresses:
             if trusted and address in self._passed_over:
                 continue
@@ -178,6 +180,15 @@ class IdleCheck:
             0 if reply is None or isinstance(reply, Redirect) else expect(reply, int, replica)
             for reply in replies
         ]
+
+    def _replicas_due(self, server: Vitals) -> int:
+        """How many replicas it must have linked, for none to be missing."""
+        linked = server.number("connected_slaves")
+        if self._client.is_cluster:
+            return linked  # The cluster lists the others too.
+        if (sentinels := self._parts.discovery.sentinels) and not server.is_replica:
+            return max(linked, sentinels.replica_count)
+        return max(linked, idle_rule.links_ever(server))
 
     def _replicas_of(self, server: Vitals) -> list[str]:
         if not self._client.is_cluster:

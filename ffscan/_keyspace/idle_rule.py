@@ -71,8 +71,13 @@ def _has_replicated(server: Vitals) -> bool:
     """Each of these signs can be erased, so any of them counts."""
     has_counter = "total_net_repl_input_bytes" in server.fields  # From Redis 7.0 on.
     received = "total_net_repl_input_bytes" if has_counter else "master_repl_offset"
-    counts = map(server.number, (received, "sync_full", "sync_partial_ok"))
-    return any(counts) or bool(server.text("master_replid2").strip("0"))
+    had_other_stream = server.text("master_replid2").strip("0")
+    return bool(server.number(received) or links_ever(server) or had_other_stream)
+
+
+def links_ever(server: Vitals) -> int:
+    """How often a replica has linked to it. Where nobody lists them, each may have been another."""
+    return server.number("sync_full") + server.number("sync_partial_ok")
 
 
 def longest_idle_time(server: Vitals, *, trusted: bool) -> int:

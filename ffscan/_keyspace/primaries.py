@@ -25,7 +25,8 @@ class Surroundings:
     Attributes:
         db: The number of the job's database.
         other_dbs: How many keys each other database holds, if it holds any.
-        evicted: How many keys the servers evicted while the job ran, for whatever cause.
+        evicted: How many keys the servers evicted while the job ran, for whatever cause. What
+            they evicted to let it connect is not counted.
     """
 
     db: int = 0
@@ -41,7 +42,7 @@ class Surroundings:
         if unnamed := len(others[_DATABASES_NAMED:]):
             parts.append(f"keys are in {plural(unnamed, 'more database')}")
         if self.evicted:
-            parts.append(f"the server evicted {plural(self.evicted, 'key')} meanwhile")
+            parts.append(f"the server evicted at least {plural(self.evicted, 'key')} meanwhile")
         return "; ".join(parts)
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import attrs
 
-from ffscan._errors import AccessError
-from ffscan._io.client import Client
+from ffscan._errors import AccessError, NodeError, TokenError
+from ffscan._io.client import Client, internals
 from ffscan._keyspace import repeats
 from ffscan._keyspace.facts import (
     UNKNOWN_IDLE,
@@ -17,7 +17,7 @@ from ffscan._keyspace.facts import (
     read_facts,
     unanswerable,
 )
-from ffscan._keyspace.field_ttls import has_field_ttls, with_field_ttls
+from ffscan._keyspace.field_ttls import has_field_ttls, lasting_fields, with_field_ttls
 from ffscan._keyspace.idle import IdleCheck
 from ffscan._keyspace.idle_rule import IDLE_CLOCK, why_no_idle_times
 from ffscan._keyspace.primaries import Primaries
@@ -52,6 +52,8 @@ async def open_selector(
     """
     where = Where() if where is None else where
     check_where("where", where)
+    with contextlib.suppress(NodeError):  # The job has the patience to wait for that.
+        await internals(client).discovery.survey()
     primaries = Primaries(client)
     await primaries.hear_all()
     trusted = set() if trusted is None else trusted
@@ -99,6 +101,20 @@ class Selector:
         for reason in (await self.unanswerable(columns)).values():
             raise UnanswerableError(reason)
 
+    @property
+    def fingerprint(self) -> int:
+        """That of the present primaries, to be saved with the job."""
+        return repeats.fingerprint(internals(self.client).discovery.view.topology)
+
+    def refuse_stale_trust(self, saved: ScanState, fingerprint: int) -> None:
+        """Raise `TokenError` if a job that has begun would now trust other primaries."""
+        has_begun = saved.origin or fingerprint
+        if self.where.trust_idle_times and has_begun and fingerprint != self.fingerprint:
+            raise TokenError(
+                "the saved job does not show that the primaries are still the same, and trust in "
+                "idle times does not cover a failover during a job; resume it without that trust"
+            )
+
     async def begin(self, state: ScanState) -> None:
         """Find out which primaries cannot vouch for their keys, before any is looked at."""
         if self._idle:
@@ -110,6 +126,11 @@ class Selector:
             keys = [key for key in keys if key_slot(key) not in doubted]
         facts = await read_facts(self.client, keys, self.where.columns.union(columns))
         gone = set(keys) - set(facts.keys) if len(facts.keys) < len(keys) else ()
+        if (
+            facts.ttls_ms
+            and (address := self.client.node_for(keys[0])) not in self.primaries.latest
+        ):
+            await self.primaries.hear(address)
         if facts.ttls_ms and self._meets_field_ttls:
             facts = await with_field_ttls(self.client, facts)
         if self._idle and facts.idles:
@@ -134,7 +155,9 @@ class Selector:
             server = self.primaries.latest.get(address)
             if not server or server.hashes_with_field_ttls(self.primaries.db) is not None:
                 await self.primaries.hear(address)
-        terms = Terms(field_ttls=self.where.no_ttl and self._meets_field_ttls)
+        terms = Terms()
+        if self.where.no_ttl and self._meets_field_ttls:
+            terms = Terms(lasting_fields=await lasting_fields(self.client, keys))
         if not self._idle:
             return [(keys, terms)]
         return [

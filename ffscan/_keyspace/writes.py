@@ -8,6 +8,7 @@ import enum
 import hashlib
 import importlib.resources
 import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -92,8 +93,8 @@ Write = Delete | Expire
 class Terms:
     """What some writes must check beyond the selection itself."""
 
-    field_ttls: bool = False
-    """Whether hashes may have fields with TTLs."""
+    lasting_fields: Mapping[bytes, bytes] | None = None
+    """For each hash that has one, a field without a TTL. None if no field has a TTL."""
     stream: str = ""
     """That of the primary which has vouched for the keys' idle times."""
     longest_idle: int = 0
@@ -111,7 +112,7 @@ class Writer:
 
     async def send(self, keys: list[bytes], *, to_one_node: bool) -> list[Any]:
         """`to_one_node` is quick if the keys lie on one, as those of a page do."""
-        may_touch = isinstance(self.write, Expire) or self.terms.field_ttls
+        may_touch = isinstance(self.write, Expire) or self.terms.lasting_fields is not None
         with leaving_idle_times() if may_touch else contextlib.nullcontext():
             return await (self._send_together(keys) if to_one_node else self._send_each(keys))
 
@@ -135,8 +136,7 @@ class Writer:
         if not self._needs_script:
             commands = [("UNLINK", key) for key in keys]
             return await self.client.pipeline(commands, raise_on_error=False)
-        conditions = self._conditions
-        calls = [([key], (self.write.life_ms(key), *conditions)) for key in keys]
+        calls = [([key], each) for key, each in zip(keys, self._arguments(keys), strict=True)]
         return await self.client.eval_many(_SCRIPT, calls, repeatable=True)
 
     @property
@@ -144,24 +144,23 @@ class Writer:
         # An expire always does, because Redis 6.2 has no PEXPIRE LT.
         return bool(self.type or self.where or isinstance(self.write, Expire))
 
-    @property
-    def _conditions(self) -> Command:
-        """The script's arguments after the first."""
-        where, terms = self.where, self.terms
-        no_ttl = "fields" if terms.field_ttls else "key"
+    def _arguments(self, keys: list[bytes]) -> Iterator[Command]:
+        """The script's ARGV for each key."""
+        where, terms, life_ms = self.where, self.terms, self.write.life_ms
+        kind = self.type.lower() if self.type else ""
         idleness = (where.idle_for, terms.longest_idle, terms.stream) if where.idle_for else ()
-        return (
-            self.type.lower() if self.type else "",
-            no_ttl if where.no_ttl else "",
-            where.larger_than or "",
-            *idleness,
-        )
+        rest = where.larger_than or "", *idleness
+        no_ttl = b"key" if where.no_ttl else b""
+        for key in keys:
+            if terms.lasting_fields is not None:
+                no_ttl = b"field " + terms.lasting_fields.get(key, b"")
+            yield life_ms(key), kind, no_ttl, *rest
 
     def _packed(self, keys: list[bytes]) -> bytes:
         if not self._needs_script:
             return b"".join([_PACKED_UNLINK % (len(key), key) for key in keys])
-        life_ms, conditions = self.write.life_ms, self._conditions
-        commands = [("EVALSHA", CHANGE_DIGEST, 1, key, life_ms(key), *conditions) for key in keys]
+        calls = zip(keys, self._arguments(keys), strict=True)
+        commands = [("EVALSHA", CHANGE_DIGEST, 1, key, *arguments) for key, arguments in calls]
         return b"".join(pack(commands))
 
 

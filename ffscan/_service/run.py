@@ -65,8 +65,12 @@ async def run_with_progress(
         raise ConfigError("run_scanners takes a Config, as in ffscan.Config(url=...)")
     scanners = scanners_of(cfg)
     async with _open_site(cfg) as site:
+        primaries = None if site.backend == "postgres" else Primaries(site.client)
+        if primaries:
+            await primaries.hear_all()
         if not cfg.cycles:
-            log.info("running %s", ", ".join(scanner.name for scanner in scanners))
+            place = f"; {primaries.surroundings}" if primaries else ""
+            log.info("running %s%s", ", ".join(scanner.name for scanner in scanners), place)
         run = Run(
             site=site,
             default_partitions=functools.partial(default_partitions, site),
@@ -77,7 +81,11 @@ async def run_with_progress(
             on_report=cfg.on_report,
             on_progress=on_progress,
         )
-        return await run_all(run, scanners)
+        summary = await run_all(run, scanners)
+        if primaries:
+            await primaries.hear_all()
+            log.info("%s", primaries.surroundings)
+        return summary
 
 
 @contextlib.asynccontextmanager
@@ -93,13 +101,7 @@ async def _open_site(cfg: Config) -> AsyncIterator[Site]:
     if isinstance(endpoint, Endpoint):
         patience = _PATIENCE_WITH_CYCLES if cfg.cycles else _PATIENCE_WITH_TICKS
         async with open_client(endpoint, patience) as client:
-            primaries = Primaries(client)
-            await primaries.hear_all()
-            if not cfg.cycles:
-                log.info("%s", primaries.surroundings)
             yield site(client=client)
-            await primaries.hear_all()
-            log.info("%s", primaries.surroundings)
         return
 
     from ffscan._io.postgres.database import Database

@@ -38,6 +38,8 @@ class Opinion:
     """Whether it would have heard of a failover."""
     promoting: bool = False
     """Whether it leads a failover that has no new primary yet."""
+    replicas: int = 0
+    """How many replicas it knows of, whether or not they are up."""
 
 
 def questions(service: str) -> list[tuple[str, str, str]]:
@@ -62,6 +64,7 @@ def parse_opinion(replies: Sequence[Any]) -> Opinion:
         Primary(named[1], int(named[2]), epoch),
         in_touch=has_majority or all(map(_is_up, replicas)),
         promoting=stage is not None and stage not in _PROMOTED,
+        replicas=len(replicas),
     )
 
 

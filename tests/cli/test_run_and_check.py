@@ -29,7 +29,7 @@ def test_check_groups_by_kind_and_repair_makes_it_clean(server, drifted):
     clean = cli("check", server.url)
     assert (clean.stdout, clean.stderr, clean.returncode) == (
         "",
-        "ffscan: clean: 2 executions checked, 0 findings\n",
+        "ffscan: this is database 0\nffscan: clean: 2 executions checked, 0 findings\n",
         0,
     )
 

@@ -101,8 +101,12 @@ async def test_lfu_that_is_switched_on_midway_stops_the_scan(new_server):
     ):
         await anext(batches)
         server.call(*LFU)
-        with pytest.raises(ffscan.ScanError, match="LFU"):
-            _ = [batch async for batch in batches]
+        try:  # Whichever question meets the new policy first ends the scan.
+            *_, last = [batch async for batch in batches]
+            state, reason = last.state, "".join(selector.unvouched)
+        except ffscan.ScanError as error:
+            state, reason = error.state, str(error)
+    assert (state.complete, "lfu" in reason.lower()) == (False, True)
 
 
 def test_a_fresh_key_with_a_shared_value_is_not_idle(new_server):

@@ -104,7 +104,7 @@ def spoiled_node(spoiled, cluster):
         yield f"127.0.0.1:{port}", asked, queued
 
 
-STANDALONE = [b"AUTH", b"NODES", b"HELLO", b"INFO", b"SCAN"]
+STANDALONE = [b"AUTH", b"NODES", b"INFO", b"SCAN"]
 CLUSTER = [b"NODES", b"INFO", b"CLUSTER INFO", b"MULTI", b"EXEC", b"SCAN"]
 SLOT_READ = [b"COUNTKEYSINSLOT", b"GETKEYSINSLOT", b"ASKING", b"TYPE"]
 

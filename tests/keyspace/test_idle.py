@@ -125,6 +125,58 @@ def test_a_replica_that_cannot_be_asked_may_have_served_any_key(new_server):
     assert f"its replica {replica.address} cannot be asked" in result.stderr
 
 
+@pytest.mark.parametrize("kind", ["valkey", "redis8", "redis6"])
+def test_a_steady_server_with_a_replica_vouches(new_server, kind):
+    primary = new_server(kind=kind)
+    replica_of(primary, new_server)
+    write(primary)
+    grow_idle()
+    assert (delete(primary).returncode, keys_of(primary)) == (0, set())
+
+
+def test_a_replica_that_has_dropped_off_may_be_serving_any_key(stack, new_server):
+    """The sentinels still list it. Without them, the primary has had one link too many."""
+    watched = Watched(stack, sentinels=1)
+    cut_off = replica_of(watched.primary, new_server)
+    (sentinel,) = watched.sentinels
+    sentinel.call("SENTINEL", "RESET", "main")
+    wait_until(lambda: len(sentinel.about("REPLICAS")) == 2, "the sentinel to list both")
+    keys = write(watched)
+    cut_off.pipe([("CONFIG", "SET", "masterauth", "wrong"), ("CLIENT", "KILL", "TYPE", "master")])
+    grow_idle()
+    for url in watched.url, watched.primary.url:
+        result = delete(url)
+        assert (result.returncode, keys_of(watched.primary)) == (3, set(keys))
+        assert "may have dropped off" in result.stderr
+
+
+async def test_trust_does_not_resume_from_a_state_that_may_hide_a_failover(cluster):
+    store_idle(cluster, ["a", "b"])
+    begun, _ = await run(ffscan.delete_keys, cluster, where=TRUSTING, limit=1)
+    with pytest.raises(ffscan.TokenError, match="without that trust"):
+        await run(ffscan.delete_keys, cluster, where=TRUSTING, resume=begun.state)
+    assert (await run(ffscan.delete_keys, cluster, where=TRUSTING, resume=begun))[0].complete
+
+
+def test_trust_does_not_resume_a_scan_after_a_restart(new_server, tmp_path):
+    server = new_server()
+    job = "scan", server.url, "--idle-for", "1h", "--checkpoint", tmp_path / "job"
+    assert cli(*job).returncode == 3
+    server.restart()
+    assert cli(*job, "--trust-idle-times").returncode == 2
+
+
+async def test_a_client_from_before_a_failover_asks_the_new_primary(new_cluster):
+    cluster = new_cluster(replicas=True)
+    write(cluster)
+    async with ffscan.connect(cluster.url) as client:
+        cluster.fail_over(cluster.primaries[0])
+        cluster.settle()
+        grow_idle()
+        done = await ffscan.delete_keys(client, where=IDLE)
+    assert (done.complete, done.changed) == (True, 60)
+
+
 def test_a_snapshot_does_not_vouch_for_the_time_before_a_crash(new_server):
     """Once the new process is old enough, the idle times that it has loaded are good."""
     server = new_server("--maxmemory-policy", "allkeys-lru")

@@ -108,7 +108,7 @@ async def test_a_job_counts_the_keys_that_were_evicted_while_it_ran(new_server):
 
     done, _ = await run(ffscan.delete_keys, server, squeeze, match="key:*")
     assert 0 < done.surroundings.evicted == int(server.info("stats", "evicted_keys")) - before
-    assert f"evicted {done.surroundings.evicted} keys" in str(done.surroundings)
+    assert f"evicted at least {done.surroundings.evicted} keys" in str(done.surroundings)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +139,8 @@ def test_a_replica_is_refused_before_anything_is_sent(new_server):
     result = cli("delete", replica.url, "--match", "key:*", "--yes")
     assert (result.returncode, replica.calls("scan")) == (1, 0)
     assert f"use its primary, {primary.address}" in result.stderr
+    result = cli("delete", user(replica, "+@all", "~*", "-info"), "--match", "key:*", "--yes")
+    assert (result.returncode, replica.calls("scan")) == (1, 0)
 
 
 @pytest.mark.parametrize("first", ["--max 3", "--max 1000"], ids=["unfinished", "finished"])

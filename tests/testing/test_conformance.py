@@ -111,7 +111,7 @@ def test_the_script_of_the_keyspace_jobs(both):
     outcomes = [
         (change("{b}1", 60_000), 1),
         (change("{b}1", 90_000), 0),
-        (change("{b}1", no_ttl=1), -1),
+        (change("{b}1", no_ttl="key"), -1),
         (change("{b}1", idle_for=50), -1),
         (change("{b}1", 30_000), 1),
         (change("{b}2", type="hash"), -1),
@@ -119,7 +119,7 @@ def test_the_script_of_the_keyspace_jobs(both):
         (change("{b}2", idle_for=50, most=60), -1),
         (change("{b}2", idle_for=50, stream="another"), -1),
         (change("{b}2", larger_than=1000), -1),
-        (change("{b}2", type="string", no_ttl=1, idle_for=50), 1),
+        (change("{b}2", type="string", no_ttl="key", idle_for=50), 1),
         (change("{b}big", larger_than=1000), 1),
     ]
     for command, outcome in outcomes:
