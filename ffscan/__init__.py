@@ -21,6 +21,7 @@ _HOMES = {
     "_flowfabric.suspensions": ("SuspensionTimeoutScanner",),
     "_io.client": ("Client", "connect"),
     "_io.batch": ("Replies",),
+    "_runner.again": ("Again",),
     "_runner.context": ("ScanContext", "Scanner"),
     "_deadlines.lease_store": ("DeadLetter",),
     "_deadlines.scanner": ("DeadlineScanner", "DueItem"),
@@ -46,6 +47,7 @@ _HOMES = {
 
 __all__ = [
     "AccessError",
+    "Again",
     "Changes",
     "Client",
     "Config",
@@ -127,6 +129,7 @@ if TYPE_CHECKING:
     from ffscan._keyspace.stats import key_stats
     from ffscan._keyspace.stats_result import KeyStats
     from ffscan._keyspace.where import Where
+    from ffscan._runner.again import Again
     from ffscan._runner.context import ScanContext, Scanner
     from ffscan._runner.results import Finding, Planned, Report, ScanResult, Stuck, Summary
     from ffscan._runner.site import Partitioning, Site

@@ -7,8 +7,10 @@ from typing import ClassVar
 import attrs
 
 from ffscan import _checks
+from ffscan._errors import ConfigError
 from ffscan._keyspace.cycle import scan_cycle
 from ffscan._keyspace.dry_run import DryRun
+from ffscan._runner.again import Again
 from ffscan._runner.context import ScanContext, check_interval
 from ffscan._runner.handlers import call_handler
 from ffscan._scan.driver import Page, open_scan
@@ -74,7 +76,11 @@ class KeyspaceScanner:
 
     async def _handle(self, ctx: ScanContext, page: Page) -> None:
         try:
-            await call_handler(self.handler, ctx, page, self.handler_timeout)
+            if isinstance(await call_handler(self.handler, ctx, page, self.handler_timeout), Again):
+                raise ConfigError(
+                    "the handler returned ffscan.Again, which repeats only a DeadlineScanner's "
+                    "timer; return nothing, and the next scan delivers these keys again"
+                )
         except Exception:
             ctx.record(error=len(page.keys))
             raise

@@ -14,6 +14,7 @@ import trio
 
 from ffscan._checks import is_async
 from ffscan._errors import ConfigError
+from ffscan._runner.again import Again
 from ffscan._runner.context import ScanContext
 from ffscan._runner.failures import as_failure
 
@@ -23,6 +24,10 @@ MAX_THREADS = 1000
 """The most plain handlers at once, including those that were left behind."""
 _UNWIND = 0.2
 """Seconds that a cancelled handler has to end, before it is left behind."""
+
+
+class SetupError(ConfigError):
+    """A handler has failed because this process is set up wrongly. It uses up no attempt."""
 
 
 @attrs.define
@@ -62,8 +67,8 @@ async def call_handler(
     seconds: float,
     *,
     on_end: Callable[[], object] | None = None,
-) -> str | None:
-    """Return the outcome that the handler names, if any, or raise its failure.
+) -> str | Again | None:
+    """Return the text or the `Again` that the handler returns, if any, or raise its failure.
 
     A plain function runs in a thread, and if it returns an awaitable, that is awaited.
 
@@ -88,7 +93,7 @@ async def call_handler(
 class Call:
     """One call of a handler. It is made for every item, so it parks its caller by hand."""
 
-    outcome: str | None = None
+    outcome: str | Again | None = None
     error: BaseException | None = None
     has_ended = False
     _was_stopped = False
@@ -130,7 +135,7 @@ class Call:
                     result = await call_in_thread(handler, ctx, item)
                     if inspect.isawaitable(result):
                         result = await result
-                if isinstance(result, str):
+                if isinstance(result, str | Again):
                     self.outcome = result
         except BaseException as error:
             self.error = error
