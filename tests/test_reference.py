@@ -30,23 +30,29 @@ PUBLIC = {
 CLASSES = [each for each in PUBLIC.values() if inspect.isclass(each)]
 
 
-def commands():
-    context = click.Context(group)
-    return [group.resolve_command(context, [name])[1] for name in group.list_commands(context)]
+def commands(parent=group, path="ffscan"):
+    """Each command that is no group, under the words that call it."""
+    context, found = click.Context(parent), {}
+    for name in parent.list_commands(context):
+        command, words = parent.resolve_command(context, [name])[1], f"{path} {name}"
+        found |= commands(command, words) if isinstance(command, click.Group) else {words: command}
+    return found
 
 
 def options(command):
     return [each for each in command.params if isinstance(each, click.Option)]
 
 
-def usage_text(command):
+def usage_text(path, command):
     context = click.Context(command)
-    words = ["[URL]" for each in command.params if isinstance(each, click.Argument)]
+    words = [
+        each.make_metavar(context) for each in command.params if isinstance(each, click.Argument)
+    ]
     for option in options(command):
         value = option.make_metavar(context).strip("[]")
         word = option.opts[0] if option.is_flag else f"{option.opts[0]} {value}"
         words.append(word if option.required else f"[{word}]")
-    return wrapped([command.name, *words], "ffscan ")
+    return wrapped([*path.split()[1:], *words], "ffscan ")
 
 
 def shown(language):
@@ -96,12 +102,12 @@ def test_the_asyncio_names_are_listed_and_take_the_same_arguments():
 
 
 def test_every_command_has_its_real_flags():
-    require_same(shown("text"), [usage_text(command) for command in commands()])
+    require_same(shown("text"), [usage_text(*each) for each in commands().items()])
 
 
 def test_every_flag_is_explained_with_its_default():
     rows = table("Flag")
-    flags = [option for command in commands() for option in options(command)]
+    flags = [option for command in commands().values() for option in options(command)]
     assert set(rows) == {option.opts[0] for option in flags}
     for option in flags:
         if option.show_default is True:

@@ -52,6 +52,7 @@ class _Group(click.Group):
         _Listed("run", "run", "Run background scanners, as a service or for one cycle."),
         _Listed("scan", "scan", "Print every selected key, at least once."),
         _Listed("stats", "stats", "Show what fills a server or a cluster."),
+        _Listed("timers", "timers", "Show, add, cancel and retry timers."),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
