@@ -19,17 +19,20 @@ async def abandon(ctx: ffscan.ScanContext, item: ffscan.DueItem) -> str:
     return "abandoned"
 
 
-# With a lease, every worker process of the application can run this scanner.
+# Every worker process of the application can run this scanner.
 carts = ffscan.DeadlineScanner(
-    name="carts", key="carts:abandon_at", unit="seconds", handler=abandon, lease=30
+    name="carts", key="carts:abandon_at", unit="seconds", handler=abandon, handler_timeout=20
 )
 
 
 @contextlib.asynccontextmanager
 async def lifespan(app: FastAPI):
     url = os.environ["FFSCAN_URL"]
+    # With this grace, a restart cuts off no handler, and so repeats none. Only a handler that is
+    # running delays the stop. Let your service manager wait a little longer than that.
+    cfg = ffscan.Config(url, scanners=[carts], grace=carts.handler_timeout)
     async with ffscan.aio.connect(url) as client, asyncio.TaskGroup() as tasks:
-        timers = tasks.create_task(ffscan.aio.run_scanners(ffscan.Config(url, scanners=[carts])))
+        timers = tasks.create_task(ffscan.aio.run_scanners(cfg))
         yield {"client": client, "timers": timers}
         timers.cancel()  # The task group waits while running handlers finish.
 

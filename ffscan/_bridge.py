@@ -11,8 +11,7 @@ from typing import Generic, TypeVar
 import trio
 
 from ffscan._io.faults import client_closed
-from ffscan._tasks import START_THREAD, Owner, refuse_gevent
-from ffscan._workers import Workers
+from ffscan._tasks import Owner, own_threads, refuse_gevent
 
 T = TypeVar("T")
 
@@ -24,9 +23,11 @@ class Bridge:
     """A Trio run that takes work from other threads, from when it has `started` until `close`.
 
     A forked child has no such run. There it refuses work, and there is nothing to close.
+
+    Given a `nursery`, it starts no run of its own, and takes work there until that nursery ends.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, nursery: trio.Nursery | None = None) -> None:
         refuse_gevent()
         self.owner = Owner()
         self.started = Future[None]()
@@ -34,13 +35,16 @@ class Bridge:
         self._is_closed = False
         self._closing = threading.Lock()
         """Work that has found the bridge open must reach Trio before the order to close does."""
-        self._thread = threading.Thread(target=self._run, name="ffscan", daemon=True)
-        self._thread.start()
+        if nursery is None:
+            self._thread = threading.Thread(target=self._run, name="ffscan", daemon=True)
+            self._thread.start()
+        else:
+            self._thread = threading.current_thread()
+            self._take_work_into(nursery)
 
     def _run(self) -> None:
         try:
-            with contextlib.closing(Workers()) as workers:
-                trio.run(self._serve, workers)
+            trio.run(self._serve)
         except BaseException as error:
             self.ended.set_exception(error)
             if not self.started.done():
@@ -48,12 +52,16 @@ class Bridge:
         else:
             self.ended.set_result(None)
 
-    async def _serve(self, workers: Workers) -> None:
-        START_THREAD.set(workers.start_thread_soon)
+    async def _serve(self) -> None:
+        with own_threads():
+            async with trio.open_nursery() as nursery:
+                self._take_work_into(nursery)
+                await trio.sleep_forever()
+
+    def _take_work_into(self, nursery: trio.Nursery) -> None:
         self._token = trio.lowlevel.current_trio_token()
-        async with trio.open_nursery() as self._nursery:
-            self.started.set_result(None)
-            await trio.sleep_forever()
+        self._nursery = nursery
+        self.started.set_result(None)
 
     @property
     def is_this_thread(self) -> bool:

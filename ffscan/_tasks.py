@@ -1,25 +1,28 @@
 """Helpers for Trio tasks and threads."""
 
 import contextlib
+import functools
+import itertools
 import os
 import random
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import TypeVar
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import outcome
 import trio
 
 from ffscan._errors import Error, NodeError
+from ffscan._text import log
+from ffscan._workers import Workers
 
 T = TypeVar("T")
 
 JITTER = random.Random()
 """The source of every pause's jitter. A simulated run seeds it."""
 
-START_THREAD = trio.lowlevel.RunVar[Callable[..., None]](
-    "how in_thread gets a thread", default=trio.lowlevel.start_thread_soon
-)
+_WORKERS = trio.lowlevel.RunVar[Workers | None]("the threads of in_thread", default=None)
 
 
 def require_trio() -> None:
@@ -201,7 +204,12 @@ async def in_thread(
         with contextlib.suppress(trio.RunFinishedError):
             token.run_sync_soon(done.set)
 
-    START_THREAD.get()(work, deliver)
+    for misses in itertools.count(1):
+        try:
+            (_WORKERS.get() or trio.lowlevel).start_thread_soon(work, deliver)
+            break
+        except RuntimeError:
+            await trio.sleep(pause_for_a_thread(misses))
     try:
         await done.wait()
     except BaseException:
@@ -210,6 +218,55 @@ async def in_thread(
             await done.wait()
         raise
     return results.pop().unwrap()
+
+
+@contextlib.contextmanager
+def own_threads() -> Iterator[None]:
+    """While any such block is open, `in_thread` keeps threads apart from Trio's shared ones.
+
+    Else handlers could take the last threads there are, and then wait for a client that has none.
+    """
+    workers = _WORKERS.get() or Workers()
+    _WORKERS.set(workers)
+    workers.users += 1
+    try:
+        yield
+    finally:
+        workers.users -= 1
+        if not workers.users:
+            _WORKERS.set(None)
+            workers.close()
+
+
+async def run_in_thread(work: Callable[[], T], limiter: Any = None) -> T:
+    """`trio.to_thread.run_sync`, which waits for a thread, and abandons it if cancelled."""
+    misses = 0
+    while True:
+        try:
+            result = await trio.to_thread.run_sync(
+                outcome.capture, work, abandon_on_cancel=True, limiter=limiter
+            )
+        except RuntimeError:  # It is not one of `work`, whose errors are captured.
+            misses += 1
+            if workers := _WORKERS.get():
+                workers.make_room()
+            await trio.sleep(pause_for_a_thread(misses))
+        else:
+            return result.unwrap()
+
+
+def pause_for_a_thread(misses: int) -> float:
+    """Seconds to wait after so many threads in a row could not be started."""
+    _warn_of_threads(minute=time.monotonic() // 60)
+    return back_off(misses)
+
+
+@functools.lru_cache(maxsize=1)
+def _warn_of_threads(minute: float) -> None:
+    log.warning(
+        "no more threads can be started, so work is waiting for one; "
+        "raise the limit on threads or memory, or lower concurrency"
+    )
 
 
 def back_off(misses: int) -> float:

@@ -19,6 +19,7 @@ class Workers:
     """
 
     def __init__(self) -> None:
+        self.users = 0
         self._threads: dict[_Inbox, threading.Thread] = {}
         self._idle: list[_Inbox] = []
 
@@ -26,6 +27,13 @@ class Workers:
         """Call `work` in a thread, and then `deliver` with its outcome, as Trio's namesake does."""
         inbox = self._idle.pop() if self._idle else self._add_thread()
         inbox.put((work, deliver))
+
+    def make_room(self) -> None:
+        """End the idle threads, so that others can be started. One thread always stays."""
+        while self._idle and len(self._threads) > 1:
+            inbox = self._idle.pop()
+            del self._threads[inbox]
+            inbox.put(None)
 
     def close(self) -> None:
         """End the idle threads. A busy one, in a name lookup say, ends when its work does."""

@@ -1,5 +1,6 @@
 """`ffscan run`: run scanners as a service, with logs, metrics and probes, or for one cycle."""
 
+import contextlib
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ from ffscan._cli.signals import Grace, run_until_signal
 from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
 from ffscan._cli.summary import planned_lines, status_of, summary_line
+from ffscan._runner.hosting import Handlers
 from ffscan._runner.results import Report
 from ffscan._service.monitor import Monitor, check_port
 from ffscan._service.run import run_with_progress
@@ -62,10 +64,16 @@ def run(config: str | None, once: bool, **flags: Any) -> Status:
         monitor = Monitor(cfg)
         monitor.serve(port, host=host)  # For as long as the process lives.
 
-    grace = Grace(cfg.grace)
+    grace = Grace(cfg.grace, Handlers())
 
     async def work() -> Status:
-        summary = await run_with_progress(cfg, None, grace.hurry)
+        async with contextlib.AsyncExitStack() as stack:
+            to_run = cfg
+            if extras.get("event_loop") == "asyncio":
+                from ffscan.aio._beside import asyncio_beside  # No other run loads asyncio.
+
+                to_run = await stack.enter_async_context(asyncio_beside(cfg, grace.handlers))
+            summary = await run_with_progress(to_run, None, grace.hurry, grace.handlers)
         lines = (summary_line(report) + "\n" for report in summary.scanners.values())
         await out.write("".join(lines).encode())
         return status_of(summary)

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import attrs
 import trio
@@ -16,6 +16,9 @@ from ffscan._tasks import background
 from ffscan._text import log, plural
 from ffscan._units import format_duration
 
+if TYPE_CHECKING:
+    from ffscan._runner.hosting import Handlers  # A scan loads no runner.
+
 _LAST_MOMENT = 0.8
 """Seconds after the grace, for clean-up and a last report. Then the process ends regardless."""
 
@@ -25,6 +28,7 @@ class Grace:
     """The time that work may go on after a signal."""
 
     seconds: float
+    handlers: "Handlers"
     hurry: trio.Event = attrs.field(factory=trio.Event)
     """Set when that time is over, or at a second signal."""
 
@@ -42,11 +46,7 @@ def run_until_signal(
     status = Status.INTERRUPTED
 
     def blocked_handlers() -> int:
-        if not grace:
-            return 0
-        from ffscan._runner.handlers import handlers_left_behind  # A scan loads no runner.
-
-        return handlers_left_behind()
+        return grace.handlers.left_behind if grace else 0
 
     async def watch(signals: AsyncIterator[int], working: trio.CancelScope) -> None:
         nonlocal status
@@ -58,6 +58,12 @@ def run_until_signal(
             _leave(status, "a scanner that is still busy")
 
     async def main() -> None:
+        async with grace.handlers.open() if grace else contextlib.nullcontext():
+            await work_and_watch()
+            if count := blocked_handlers():
+                _leave(status, plural(count, "blocked handler"))
+
+    async def work_and_watch() -> None:
         nonlocal status
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             try:
@@ -70,8 +76,6 @@ def run_until_signal(
                     raise
                 log.error("%s", describe(error))
                 status = status_of_error(error)
-        if count := blocked_handlers():
-            _leave(status, plural(count, "blocked handler"))
 
     trio.run(main)
     return status
@@ -93,7 +97,7 @@ async def _wait_out(grace: Grace, signals: AsyncIterator[int]) -> None:
 
 
 def _leave(status: Status, what: str) -> NoReturn:
-    """End the process, because Trio would wait for the thread."""
+    """End the process, because Trio or Python would wait for it."""
     log.warning("ending without waiting for %s", what)
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()  # Handlers may have printed.

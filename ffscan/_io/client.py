@@ -7,6 +7,7 @@ import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, Unpack
 
+from ffscan._awaiting import must_be_awaited
 from ffscan._errors import ConfigError, ServerError
 from ffscan._io import guard
 from ffscan._io.batch import Batch, Reading, Replies, in_transaction
@@ -77,6 +78,7 @@ class Client:
         """The address to which commands for `key` go at present. It asks no server."""
         return self._router.address(to_bytes(key))
 
+    @must_be_awaited
     async def execute(
         self, *command: bytes | str | int | float, key: bytes | str | None = None
     ) -> Any:
@@ -104,6 +106,7 @@ class Client:
             replies = await self._scripts.run_once([route], commands, send)
         return raise_first_error(replies.values)[0]
 
+    @must_be_awaited
     async def pipeline(
         self, commands: Iterable[Command], *, raise_on_error: bool = True
     ) -> list[Any]:
@@ -140,6 +143,7 @@ class Client:
                         raise _naming_its_place(values[position])
         return values
 
+    @must_be_awaited
     async def batch(
         self,
         commands: Iterable[Command],
@@ -182,6 +186,7 @@ class Client:
                     note_repeatable(value)
         return replies
 
+    @must_be_awaited
     async def eval(
         self, script: bytes | str, keys: Sequence[bytes | str] = (), args: Command = ()
     ) -> Any:
@@ -197,6 +202,7 @@ class Client:
         """
         return raise_first_error(await self.eval_many(script, [(keys, args)]))[0]
 
+    @must_be_awaited
     async def eval_many(
         self,
         script: bytes | str,

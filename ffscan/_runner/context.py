@@ -16,6 +16,7 @@ from ffscan import _checks
 from ffscan._errors import ConfigError
 from ffscan._io.client import Client
 from ffscan._runner.failures import as_failure
+from ffscan._runner.hosting import Handlers
 from ffscan._runner.results import Backlog, Finding, Planned, ScanResult, Stuck
 from ffscan._runner.shared import PartitionState, ScannerState
 from ffscan._runner.site import WHOLE
@@ -265,6 +266,11 @@ class ScanContext:
             )
         with self.without_deadline():
             await self._scanner.awaited.done.wait()
+
+
+def handlers_of(ctx: ScanContext) -> Handlers:
+    """Where the run's handlers are called, which is no part of the context's public face."""
+    return ctx._scanner.handlers  # noqa: SLF001
 
 
 def _as_counts(counts: Mapping[str, object]) -> dict[str, Any]:

@@ -1,63 +1,33 @@
 """Calling users' handlers, so that one that fails or hangs affects only its own item.
 
-A thread cannot be cancelled, and a nursery waits for every task in it. So each handler runs in a
-Trio system task, which belongs to no nursery of the run and can be left behind.
+Each handler has a task in the run's nursery for handlers. So its caller can go on without it, if
+it is blocked in a thread or ignores its cancellation.
 """
 
-import contextvars
+import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import attrs
 import trio
 
+from ffscan._awaiting import CALLS, Calls
 from ffscan._checks import is_async
 from ffscan._errors import ConfigError
 from ffscan._runner.again import Again
-from ffscan._runner.context import ScanContext
+from ffscan._runner.context import ScanContext, handlers_of
 from ffscan._runner.failures import as_failure
+from ffscan._runner.wrong_loop import needs_asyncio, needs_trio
+from ffscan._tasks import run_in_thread
 
 T = TypeVar("T")
 
-MAX_THREADS = 1000
-"""The most plain handlers at once, including those that were left behind."""
 _UNWIND = 0.2
 """Seconds that a cancelled handler has to end, before it is left behind."""
 
 
 class SetupError(ConfigError):
     """A handler has failed because this process is set up wrongly. It uses up no attempt."""
-
-
-@attrs.define
-class _Threads:
-    """What the handlers of one `trio.run` have in common."""
-
-    limiter: trio.CapacityLimiter = attrs.field(factory=lambda: trio.CapacityLimiter(MAX_THREADS))
-    left_behind: int = 0
-    go_between: Callable[..., Awaitable[object]] | None = None
-
-
-_THREADS = trio.lowlevel.RunVar[_Threads]("ffscan's handler threads")
-
-
-def _threads() -> _Threads:
-    try:
-        return _THREADS.get()
-    except LookupError:
-        _THREADS.set(_Threads())
-        return _THREADS.get()
-
-
-def handlers_left_behind() -> int:
-    """How many handlers were cancelled and still run. `trio.run` waits for them at its end."""
-    return _threads().left_behind
-
-
-def call_handlers_through(go_between: Callable[..., Awaitable[object]]) -> None:
-    """For the rest of this `trio.run`, let `await go_between(handler, ctx, item)` call each."""
-    _threads().go_between = go_between
 
 
 async def call_handler(
@@ -70,12 +40,13 @@ async def call_handler(
 ) -> str | Again | None:
     """Return the text or the `Again` that the handler returns, if any, or raise its failure.
 
-    A plain function runs in a thread, and if it returns an awaitable, that is awaited.
+    A plain function runs in a thread. If a handler returns an awaitable, that is awaited. One
+    that returns a generator, or leaves a call of a client unawaited, fails with `ConfigError`.
 
     After `seconds` the handler is cancelled, and has failed with `TimeoutError` whatever it does
     next. Cancelling this call cancels it too. In both cases a handler that does not end within a
-    moment is left behind. `on_end` is called exactly once, when it has really ended, and must
-    not raise.
+    moment is left behind. `on_end` is called exactly once, when it has really ended or the run is
+    over, and must not raise.
     """
     call = Call(on_end)
     call.start(handler, ctx, item)
@@ -95,61 +66,102 @@ class Call:
 
     outcome: str | Again | None = None
     error: BaseException | None = None
-    has_ended = False
+    _has_begun = False
+    _has_ended = False
     _was_stopped = False
-    _caller: trio.lowlevel.Task | None = None
     _is_left_behind = False
-    _lent_thread = False
+    _caller: trio.lowlevel.Task | None = None
+    _seat: "_Seat | None" = None
 
     def __init__(self, on_end: Callable[[], object] | None) -> None:
         self._on_end = on_end
         self.scope = trio.CancelScope()
+        self._calls = Calls()
 
     def start(self, handler: Callable[..., Any], ctx: ScanContext, item: object) -> None:
-        context = contextvars.copy_context()
-        trio.lowlevel.spawn_system_task(
-            self._run, handler, ctx, item, name="handler", context=context
-        )
+        self._handlers = handlers_of(ctx)
+        assert self._handlers.nursery is not None
+        self._handlers.nursery.start_soon(self._run, handler, ctx, item, name="handler")
 
     def failure(self, seconds: float) -> Exception | None:
         """Why it failed, given that only its timeout of `seconds` can have stopped it."""
-        if self._was_stopped:
+        if not self._was_stopped:
+            return None if self.error is None else as_failure(self.error)
+        if self._has_begun:
             return TimeoutError(f"the handler took longer than handler_timeout ({seconds:g} s)")
-        return None if self.error is None else as_failure(self.error)
+        return SetupError(
+            f"the handler could not begin within handler_timeout ({seconds:g} s); let the process "
+            "start more threads, or see that its event loop is running and not blocked"
+        )
 
     def cancel(self) -> None:
         self._was_stopped = True
         self.scope.cancel()
 
     async def _run(self, handler: Callable[..., Any], ctx: ScanContext, item: object) -> None:
-        """The handler's task. An error that escaped from it would crash Trio."""
+        """The handler's task. An error that escaped from it would end all other handlers."""
+        CALLS.set(self._calls)
         try:
             with self.scope:
                 if self.scope.cancel_called:
                     await trio.lowlevel.checkpoint()
-                if go_between := _threads().go_between:
-                    result = await go_between(handler, ctx, item)
-                elif is_async(handler):
-                    result = await handler(ctx, item)
-                else:
-                    result = await call_in_thread(handler, ctx, item)
-                    if inspect.isawaitable(result):
-                        result = await result
+                result = await self._result_of(handler, ctx, item)
+                await _require_work(result, self._calls)
                 if isinstance(result, str | Again):
                     self.outcome = result
+            if self._seat and self._seat.is_taken:
+                await self._seat.wait_until_free()
         except BaseException as error:
             self.error = error
-        self.has_ended = True
+        self._has_ended = True
         if self._caller is not None:
             trio.lowlevel.reschedule(self._caller)
         if self._is_left_behind:
-            _threads().left_behind -= 1
-        if self._lent_thread:
-            limiter = trio.to_thread.current_default_thread_limiter()
-            limiter.total_tokens = max(1, limiter.total_tokens - 1)
+            self._handlers.left_behind -= 1
         on_end, self._on_end = self._on_end, None  # Keeping it would make a reference cycle.
         if on_end is not None:
             on_end()
+
+    async def _result_of(self, handler: Callable[..., Any], ctx: ScanContext, item: object) -> Any:
+        loop = self._handlers.other_loop
+        begin = functools.partial(
+            self._begin, handler, loop.context_for(ctx) if loop else ctx, item
+        )
+        if is_async(handler):
+            return await self._on_the_loop(begin)
+        result = await self._in_thread(begin)
+        return await self._on_the_loop(lambda: result) if inspect.isawaitable(result) else result
+
+    def _begin(self, handler: Callable[..., Any], ctx: ScanContext, item: object) -> object:
+        self._has_begun = True
+        return handler(ctx, item)
+
+    async def _on_the_loop(self, begin: Callable[[], object]) -> object:
+        loop = self._handlers.other_loop
+        try:
+            if loop:
+                return await loop.call(_await_all, begin, self._calls)
+            return await _await_all(begin, self._calls)
+        except Exception as error:
+            if not loop and needs_asyncio(error):
+                raise SetupError(
+                    'the handler uses asyncio, but was run on Trio; put event_loop = "asyncio" at '
+                    "the top of the config file, or in a program, call ffscan.aio.run_scanners"
+                ) from error
+            if loop and needs_trio(error):
+                raise SetupError(
+                    "the handler uses Trio, but was run on asyncio; take event_loop out of the "
+                    "config file, or in a program, call ffscan.run_scanners"
+                ) from error
+            raise
+
+    async def _in_thread(self, begin: Callable[[], object]) -> object:
+        self._seat = _Seat(self._handlers.limiter)
+        try:
+            return await run_in_thread(begin, self._seat)
+        except trio.Cancelled as cancellation:
+            self._calls.cancellation = cancellation
+            raise
 
     async def wait(self) -> None:
         self._caller = trio.lowlevel.current_task()
@@ -162,30 +174,62 @@ class Call:
 
     async def stop(self) -> None:
         """Cancel the handler, and leave it behind if it does not end."""
-        if self.has_ended:
+        if self._has_ended:
             return
         self.cancel()
         with trio.move_on_after(_UNWIND, shield=True):
             await self.wait()
-        if not self.has_ended:
-            self._leave_behind()
-
-    def _leave_behind(self) -> None:
-        threads = _threads()
-        threads.left_behind += 1
-        self._is_left_behind = True
-        # It probably holds one of Trio's 40 threads, which healthy handlers need.
-        if threads.left_behind <= MAX_THREADS:
-            trio.to_thread.current_default_thread_limiter().total_tokens += 1
-            self._lent_thread = True
+        if not self._has_ended:
+            self._is_left_behind = True
+            self._handlers.left_behind += 1
 
 
-async def call_in_thread(handler: Callable[..., Any], ctx: ScanContext, item: object) -> object:
-    """Return what a plain handler returns, which may be awaitable."""
-    # Trio refuses a function that returns a coroutine, so the result travels in a list.
-    (result,) = await trio.to_thread.run_sync(
-        lambda: [handler(ctx, item)], limiter=_threads().limiter
-    )
-    if inspect.isgenerator(result) or inspect.isasyncgen(result):
-        raise ConfigError("the handler made a generator, and so did no work; remove its yield")
+class _Seat:
+    """The limiter for one handler's thread. Trio frees it when that ends, even if abandoned."""
+
+    def __init__(self, limiter: trio.CapacityLimiter) -> None:
+        self.is_taken = False
+        self._limiter = limiter
+        self._waiting = trio.lowlevel.ParkingLot()
+
+    async def acquire_on_behalf_of(self, borrower: object) -> None:
+        await self._limiter.acquire_on_behalf_of(borrower)
+        self.is_taken = True
+
+    def release_on_behalf_of(self, borrower: object) -> None:
+        self._limiter.release_on_behalf_of(borrower)
+        self.is_taken = False
+        self._waiting.unpark_all()
+
+    async def wait_until_free(self) -> None:
+        await self._waiting.park()
+
+
+async def _await_all(begin: Callable[[], object], calls: Calls) -> object:
+    """Await what the handler returns, and what that returns, on whichever loop this runs."""
+    CALLS.set(calls)
+    result = begin()
+    while inspect.isawaitable(result):
+        result = await result
     return result
+
+
+async def _require_work(result: object, calls: Calls) -> None:
+    """Raise if the handler has returned without doing what its code says."""
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise ConfigError(
+            "the handler returned a generator, and so did no work; "
+            "remove the yield, or loop over the generator in the handler"
+        )
+    if not calls.unawaited():
+        return
+    for _ in range(2):  # A call that was given to a new task begins within Trio's next round.
+        await trio.lowlevel.cancel_shielded_checkpoint()
+    if unawaited := calls.unawaited():
+        for call in unawaited:
+            call.close()
+        name = getattr(unawaited[0], "__name__", "execute")
+        raise ConfigError(
+            f"the handler called {name}(...) and never awaited it, so nothing was sent; "
+            "make the handler `async def`, and put `await` before the call"
+        )

@@ -13,6 +13,7 @@ from trio_util import periodic
 from ffscan._errors import AccessError, ConfigError, NoDataError, NodeError
 from ffscan._runner.context import ScanContext, Scanner
 from ffscan._runner.failures import as_failure
+from ffscan._runner.hosting import Handlers
 from ffscan._runner.journal import Journal
 from ffscan._runner.results import Report, Summary, add_up, summarize
 from ffscan._runner.shared import (
@@ -53,13 +54,14 @@ class Run:
     grace: float = 1.0
     hurry: trio.Event = attrs.field(factory=trio.Event)
     """Setting it ends the grace."""
+    handlers: Handlers = attrs.field(factory=Handlers)
     journal: Journal = attrs.field(factory=Journal)
 
 
 async def run_all(run: Run, scanners: tuple[Scanner, ...]) -> Summary:
     """Run the scanners side by side, for `run.cycles` or until cancelled."""
     loops = [_ScannerLoop(run, scanner) for scanner in scanners]
-    async with open_nursery() as nursery:
+    async with run.handlers.open(), open_nursery() as nursery:
         for loop in loops:
             nursery.start_soon(loop.run)
     return summarize([loop.total for loop in loops if loop.total])
@@ -109,7 +111,7 @@ class _ScannerLoop:
         if partitioning is None:
             return
         async with open_tasks(self._run.grace, self._run.hurry) as tasks:
-            state = ScannerState(self._run.site, partitioning, tasks)
+            state = ScannerState(self._run.site, partitioning, tasks, self._run.handlers)
             try:
                 await self._keep_ticking(state)
             except BaseException as error:

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import trio
 
+from ffscan._runner.hosting import Handlers
 from ffscan._runner.results import Backlog, Finding, Planned
 from ffscan._runner.site import WHOLE, Partitioning, Site
 from ffscan._runner.tasks import Tasks
@@ -108,6 +109,7 @@ class ScannerState:
     site: Site
     partitioning: Partitioning
     tasks: Tasks
+    handlers: Handlers
     tick: int = 0
     has_backlog: bool = False
     """Whether the scanner has ever reported a backlog, even an empty one."""

@@ -33,6 +33,7 @@ _TOP_KEYS: dict[str, values.Parser] = {
     "tag_prefix": values.word,
     "timeout": values.seconds,
     "grace": values.seconds,
+    "event_loop": values.event_loop,
     "dry_run": values.flag,
     "shard": values.shard,
     "namespace": values.text,

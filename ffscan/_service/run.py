@@ -11,11 +11,12 @@ from ffscan._flowfabric.layout import default_partitions
 from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._keyspace.primaries import Primaries
+from ffscan._runner.hosting import Handlers
 from ffscan._runner.loop import Run, run_all
 from ffscan._runner.results import Summary
 from ffscan._runner.site import Site
 from ffscan._service.config import Config, endpoint_of, scanners_of
-from ffscan._tasks import require_trio
+from ffscan._tasks import own_threads, require_trio
 from ffscan._text import log
 
 # Seconds that a command waits out a fault before its partition is reported as failed. The next
@@ -36,8 +37,8 @@ async def run_scanners(cfg: Config) -> Summary:
     Then every connection is closed. A write that had been sent may still take effect. No summary
     is returned, so use `cfg.on_report` to follow a run without end.
 
-    A handler that is blocked in a thread does not keep this call from ending. It is left behind,
-    and `trio.run` waits for it before it returns.
+    A plain handler that is blocked does not keep this call from ending: its thread is abandoned.
+    An async handler that does not yield to cancellation is waited for, after the last report.
 
     Returns:
         The sum of all reports, after `cfg.cycles` cycles. Without `cycles` it never returns. A
@@ -54,7 +55,10 @@ async def run_scanners(cfg: Config) -> Summary:
 
 
 async def run_with_progress(
-    cfg: Config, on_progress: Callable[[int, int], object] | None, hurry: trio.Event | None = None
+    cfg: Config,
+    on_progress: Callable[[int, int], object] | None,
+    hurry: trio.Event | None = None,
+    handlers: Handlers | None = None,
 ) -> Summary:
     """`run_scanners`, which also tells `on_progress` the partitions done and their total.
 
@@ -64,7 +68,9 @@ async def run_with_progress(
     if not isinstance(cfg, Config):
         raise ConfigError("run_scanners takes a Config, as in ffscan.Config(url=...)")
     scanners = scanners_of(cfg)
-    async with _open_site(cfg) as site:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(own_threads())
+        site = await stack.enter_async_context(_open_site(cfg))
         primaries = None if site.backend == "postgres" else Primaries(site.client)
         if primaries:
             await primaries.hear_all()
@@ -78,6 +84,7 @@ async def run_with_progress(
             timeout=cfg.timeout,
             grace=cfg.grace,
             hurry=trio.Event() if hurry is None else hurry,
+            handlers=handlers or Handlers(),
             on_report=cfg.on_report,
             on_progress=on_progress,
         )

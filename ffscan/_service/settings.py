@@ -13,7 +13,7 @@ from ffscan._service.config import Config, scanners_of
 from ffscan._service.config_file import ConfigFile
 from ffscan._service.url import URL_VARIABLE, require_url
 
-_COMMAND_SETTINGS = "log_format", "metrics_host", "metrics_port"
+_COMMAND_SETTINGS = "event_loop", "log_format", "metrics_host", "metrics_port"
 _TENANT_SETTINGS = "namespace", "instance_tag"
 
 
@@ -21,7 +21,7 @@ def load_config(path: str | os.PathLike[str], **overrides: Any) -> Config:
     """The `Config` in a TOML file, as `ffscan run --config` reads it.
 
     `FFSCAN_URL` and `FFSCAN_PASSWORD` beat the file. The keys that only the command uses
-    (`log_format`, `metrics_host` and `metrics_port`) have no effect here.
+    (`event_loop`, `log_format`, `metrics_host` and `metrics_port`) have no effect here.
 
     Loading runs code: it imports the modules that the file names. So that they can lie beside
     the file, a file that lists scanners has its folder added to the end of `sys.path`.

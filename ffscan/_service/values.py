@@ -30,6 +30,12 @@ def word(value: object) -> str:
     return text(value).lower()
 
 
+def event_loop(value: object) -> str:
+    if word(value) not in ("trio", "asyncio"):
+        raise ValueError('must be "asyncio" or "trio"')
+    return word(value)
+
+
 def number(value: object) -> float:
     try:
         return float(str(value))

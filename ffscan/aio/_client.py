@@ -6,6 +6,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, TypeVar, Unpack, cast
 
+from ffscan._awaiting import must_be_awaited
 from ffscan._bridge import Bridge
 from ffscan._errors import ConfigError
 from ffscan._io import client as trio_client
@@ -14,11 +15,9 @@ from ffscan.aio._crossing import (
     Block,
     Home,
     Pages,
-    close_and_join,
+    enter_bridge,
     enter_on_trio,
     on_trio,
-    open_bridge,
-    result_of,
 )
 
 _Scan = contextlib.AbstractAsyncContextManager[AsyncIterator[Any]]
@@ -31,7 +30,7 @@ def bridged(function: _Call) -> _Call:
     """For asyncio, an async function of Trio's whose first argument is a client."""
 
     async def call(client: trio_client.Client, *args: Any, **options: Any) -> Any:
-        bridge, real = _far_side_of(client)
+        bridge, real = far_side_of(client)
         # The caller's code must not run on Trio's thread, and a generator is such code.
         listed: Any = [list(each) if isinstance(each, Iterator) else each for each in args]
         for name, value in options.items():
@@ -48,7 +47,7 @@ def bridged_scan(function: _OpenScan) -> _OpenScan:
     """For asyncio, a function of Trio's that opens a scan with a client."""
 
     def open_scan(client: trio_client.Client, *args: Any, **options: Any) -> _Scan:
-        bridge, real = _far_side_of(client)
+        bridge, real = far_side_of(client)
 
         async def enter(stack: contextlib.AsyncExitStack) -> AsyncIterator[Any]:
             pages = await enter_on_trio(stack, bridge, lambda: function(real, *args, **options))
@@ -75,17 +74,17 @@ class Client(trio_client.Client):
         super().__init__(parts._replace(carry=lambda work: on_trio(bridge, lambda: work(real))))
         _FAR_SIDES[self] = bridge, real
 
-    execute = bridged(trio_client.Client.execute)
-    pipeline = bridged(trio_client.Client.pipeline)
-    batch = bridged(trio_client.Client.batch)
-    eval = bridged(trio_client.Client.eval)
-    eval_many = bridged(trio_client.Client.eval_many)
+    execute = must_be_awaited(bridged(trio_client.Client.execute))
+    pipeline = must_be_awaited(bridged(trio_client.Client.pipeline))
+    batch = must_be_awaited(bridged(trio_client.Client.batch))
+    eval = must_be_awaited(bridged(trio_client.Client.eval))
+    eval_many = must_be_awaited(bridged(trio_client.Client.eval_many))
 
 
 _FAR_SIDES = weakref.WeakKeyDictionary[Client, tuple[Bridge, trio_client.Client]]()
 
 
-def _far_side_of(client: object) -> tuple[Bridge, trio_client.Client]:
+def far_side_of(client: object) -> tuple[Bridge, trio_client.Client]:
     if not isinstance(client, Client):
         raise ConfigError("client must come from ffscan.aio.connect or from a handler's context")
     return _FAR_SIDES[client]
@@ -93,12 +92,17 @@ def _far_side_of(client: object) -> tuple[Bridge, trio_client.Client]:
 
 def connect(url: str, **access: Unpack[Access]) -> contextlib.AbstractAsyncContextManager[Client]:
     """`ffscan.connect` for asyncio. The client has threads, which end with the block."""
+    return bridged_client(lambda: trio_client.connect(url, **access))
+
+
+def bridged_client(
+    opening: Callable[[], contextlib.AbstractAsyncContextManager[trio_client.Client]],
+) -> contextlib.AbstractAsyncContextManager[Client]:
+    """For asyncio, the client that `opening()` gives on Trio."""
 
     async def enter(stack: contextlib.AsyncExitStack) -> Client:
-        bridge = open_bridge()
-        stack.push_async_callback(close_and_join, bridge)
-        await result_of(bridge.started)
-        real = await enter_on_trio(stack, bridge, lambda: trio_client.connect(url, **access))
+        bridge = await enter_bridge(stack)
+        real = await enter_on_trio(stack, bridge, opening)
         return Client(bridge, real)
 
     return Block(enter)

@@ -16,17 +16,36 @@ import trio
 
 from ffscan._bridge import Bridge, ReadAhead
 from ffscan._errors import Error
+from ffscan._runner.handlers import SetupError
+from ffscan._tasks import pause_for_a_thread
 
 T = TypeVar("T")
+
+_LOOK_AT_THE_LOOP = 0.1
+"""Seconds between looks at whether a loop has been closed, of which asyncio tells nobody."""
 
 
 # From asyncio to Trio
 
 
-def open_bridge() -> Bridge:
-    """A new bridge. Raises `RuntimeError` under Trio, which needs none."""
+async def open_bridge() -> Bridge:
+    """A new bridge, once it has a thread. Raises `RuntimeError` under Trio, which needs none."""
     _refuse_trio()
-    return Bridge()
+    misses = 0
+    while True:
+        try:
+            return Bridge()
+        except RuntimeError:
+            misses += 1
+            await asyncio.sleep(pause_for_a_thread(misses))
+
+
+async def enter_bridge(stack: contextlib.AsyncExitStack) -> Bridge:
+    """A bridge that has started, and that ends when `stack` unwinds."""
+    bridge = await open_bridge()
+    stack.push_async_callback(close_and_join, bridge)
+    await result_of(bridge.started)
+    return bridge
 
 
 def _refuse_trio() -> None:
@@ -163,17 +182,37 @@ class Pages(Generic[T]):
 class Home:
     """The caller's loop and context variables, as they are when this is made."""
 
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self._loop = loop or asyncio.get_running_loop()
         self._context = contextvars.copy_context()
+        self._waits: set[trio.Event] = set()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._loop.is_closed()
+
+    async def wait_until_closed(self) -> None:
+        """On Trio, wait for the loop to be closed, and then fail the calls that it left undone."""
+        while not self.is_closed:  # noqa: ASYNC110
+            await trio.sleep(_LOOK_AT_THE_LOOP)
+        for ended in self._waits:
+            ended.set()
+
+    def _soon(self, *call: Any) -> bool:
+        """Have the loop make the call. False if it is closed."""
+        try:
+            self._loop.call_soon_threadsafe(*call)
+        except RuntimeError:
+            return False
+        return True
 
     async def call(self, function: Callable[..., object], *args: object) -> Any:
         """From Trio, call `function` in a task of the loop, and await its result if need be."""
         token, ended = trio.lowlevel.current_trio_token(), trio.Event()
-        task: asyncio.Task[outcome.Outcome[object]]
+        task: asyncio.Task[outcome.Outcome[object]] | None = None
         was_interrupted = False
 
-        def tell(_: object) -> None:
+        def tell(task: asyncio.Task[Any]) -> None:
             if not task.cancelled():
                 task.exception()  # Else asyncio would log an error that came too late to count.
             token.run_sync_soon(ended.set)
@@ -185,18 +224,24 @@ class Home:
 
         def interrupt() -> None:
             nonlocal was_interrupted
-            was_interrupted = task.cancel()
+            was_interrupted = task is not None and task.cancel()
 
-        self._loop.call_soon_threadsafe(begin)
+        if not self._soon(begin):
+            ended.set()
+        self._waits.add(ended)
         try:
             await ended.wait()
         except BaseException as error:
             # As on Trio, the function runs up to its next wait, and may end without one.
-            self._loop.call_soon_threadsafe(self._loop.call_soon, interrupt)
+            self._soon(self._loop.call_soon, interrupt)
             with trio.CancelScope(shield=True):
                 await ended.wait()
             if was_interrupted or not isinstance(error, trio.Cancelled):
                 raise
+        finally:
+            self._waits.remove(ended)
+        if task is None or not task.done():
+            raise SetupError("the asyncio loop has been closed; cancel run_scanners before that")
         if task.cancelled():
             raise RuntimeError("its asyncio task was cancelled, and not by ffscan")
         return task.result().unwrap()

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import random
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, Literal, TypeVar
 
@@ -16,6 +17,8 @@ from ffscan._io.client import PATIENCE, Client, open_client
 from ffscan._io.connection import Command
 from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._io.guard import to_bytes
+from ffscan._runner.wrong_loop import needs_asyncio
+from ffscan.aio._client import bridged_client
 from ffscan.state import KeyFilter, Observation, Request, conversation, key_slot
 from ffscan.state._slots import SLOT_COUNT
 from ffscan.testing._faults import FAULT_KINDS, Fault, Picker, strike
@@ -97,6 +100,8 @@ class SimulatedCluster:
         self._commands = self._last_fault_at = 0
         self._connecting = self._clients = 0
         self._clock_start = 0.0
+        self._lock = threading.RLock()
+        """Under asyncio, each client reaches the model from a thread of its own."""
         self._session = contextlib.ExitStack()
 
     def __repr__(self) -> str:
@@ -105,13 +110,15 @@ class SimulatedCluster:
     @property
     def stable_keys(self) -> frozenset[bytes]:
         """The first keys, less those deleted or expired since. A scan must deliver them all."""
-        return frozenset(self._world.stable_keys - self._expired_keys())
+        with self._lock:
+            return frozenset(self._world.stable_keys - self._expired_keys())
 
     @property
     def keys(self) -> frozenset[bytes]:
         """All live keys at present."""
-        stored = {key for shard in self._world.shards for key in shard.keys}
-        return frozenset(stored - self._world.strays - self._expired_keys())
+        with self._lock:
+            stored = {key for shard in self._world.shards for key in shard.keys}
+            return frozenset(stored - self._world.strays - self._expired_keys())
 
     @property
     def addresses(self) -> list[str]:
@@ -121,10 +128,17 @@ class SimulatedCluster:
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Client]:
-        """A real `Client`. No fault strikes while it connects. Use it on Trio's mock clock.
+        """A real `Client`. No fault strikes while it connects. Under Trio, use a mock clock.
 
+        Under asyncio it is a `ffscan.aio.Client`, and waiting takes real time.
         Several may be open at once. The cluster's time passes only while one is.
         """
+        on_trio = trio.lowlevel.in_trio_run()
+        async with self._connect() if on_trio else bridged_client(self._connect) as client:
+            yield client
+
+    @contextlib.asynccontextmanager
+    async def _connect(self) -> AsyncIterator[Client]:
         endpoint = parse_endpoint("redis://" + ",".join(self.addresses))
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self._in_use())
@@ -156,6 +170,8 @@ class SimulatedCluster:
         try:
             return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
         except BaseException as error:  # What `pytest.fail` raises is no `Exception`.
+            if needs_asyncio(error):
+                error.add_note("run uses Trio; in a test under asyncio, use cluster.connect()")
             error.add_note("\n".join([f"{self!r} went through:", *(self.history or ["no fault"])]))
             raise
 
@@ -185,7 +201,8 @@ class SimulatedCluster:
         """
         for command in commands:
             _check_command("a command", command)
-        return self._link(address).ask(*commands)
+        with self._lock:
+            return self._link(address).ask(*commands)
 
     def strike(self, kind: str, *, slot: int | None = None, choice: int = 0) -> bool:
         """Let one of `FAULT_KINDS` strike now, and return whether it could.
@@ -196,7 +213,8 @@ class SimulatedCluster:
         fault = Fault(kind, choice)
         _check_seed("choice", choice)
         _checks.optional(_checks.whole(0, SLOT_COUNT - 1))("slot", slot)
-        story = strike(self._world, fault.kind, Picker(fault.choice, slot))
+        with self._lock:
+            story = strike(self._world, fault.kind, Picker(fault.choice, slot))
         if story is not None:
             unit = "command" if self._commands == 1 else "commands"
             self.history.append(f"after {self._commands} {unit}: {story}")
@@ -216,7 +234,8 @@ class SimulatedCluster:
         """From its first client to its last, the cluster follows Trio's clock and seeds Trio."""
         if not self._clients:
             self._session.enter_context(seeded(self._seed))
-            self._clock_start = trio.current_time() - self._world.now
+            self._clock = trio.lowlevel.current_clock()
+            self._clock_start = self._clock.current_time() - self._world.now
         self._clients += 1
         try:
             yield
@@ -228,7 +247,7 @@ class SimulatedCluster:
 
     def _follow_clock(self) -> None:
         if self._clients:
-            self._world.now = trio.current_time() - self._clock_start
+            self._world.now = self._clock.current_time() - self._clock_start
 
     def _expired_keys(self) -> set[bytes]:
         """Those that no command has yet come across and removed."""
@@ -242,7 +261,7 @@ class SimulatedCluster:
 
     def _connection(self, endpoint: Endpoint, address: str) -> SimulatedConnection:
         return SimulatedConnection(
-            functools.partial(self._link, address), f"{self._seed} {address}"
+            functools.partial(self._link, address), f"{self._seed} {address}", self._lock
         )
 
     def _link(self, address: str) -> SimulatedLink:

@@ -1,8 +1,9 @@
 """A context for testing a handler or a scanner by calling it, with no runner and no server."""
 
 import contextlib
+import functools
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import trio
@@ -11,10 +12,14 @@ from ffscan import _checks
 from ffscan._errors import ConfigError
 from ffscan._io.client import Client
 from ffscan._runner.context import ScanContext
+from ffscan._runner.hosting import Handlers
 from ffscan._runner.results import Backlog, ScanResult, Stuck
 from ffscan._runner.shared import PartitionState, ScannerState
 from ffscan._runner.site import MAX_PARTITIONS, WHOLE, Partitioning, Site, check_partitions
 from ffscan._runner.tasks import open_tasks
+from ffscan.aio import _context as for_asyncio
+from ffscan.aio._client import far_side_of
+from ffscan.aio._crossing import Home, enter_bridge, enter_on_trio, on_trio
 
 
 class RecordingContext(ScanContext):
@@ -61,6 +66,22 @@ class RecordingContext(ScanContext):
         """The earliest time that `wake_in` has asked for, on Trio's clock, or None."""
         return None if self._partition.wake_at == math.inf else self._partition.wake_at
 
+    async def _finish(self) -> None:
+        """Wait for the tasks, and raise the error of one that failed."""
+        await self._scanner.tasks.wait()
+        for error in self._scanner.work.errors.values():
+            raise error
+
+
+class _AsyncioContext(for_asyncio.ScanContext, RecordingContext):
+    """Its calls wait for Trio's thread, so that a test sees their effects and errors at once."""
+
+    def _tell(self, method: Callable[..., object], /, *args: Any, **options: Any) -> None:
+        async def call() -> None:
+            method(*args, **options)
+
+        self._bridge.start(call).result.result()
+
 
 @contextlib.asynccontextmanager
 async def open_context(
@@ -75,6 +96,8 @@ async def open_context(
 
     Leaving the block waits for the tasks that `ctx.start_task` began, and raises the error of one
     that failed. Cancelling the block, or an error in it, cancels them. A visit has no deadline.
+
+    It works under Trio and under asyncio, with a client for the same event loop.
 
     Args:
         client: For `ctx.client`, such as a simulated cluster's. Without one, using `ctx.client`
@@ -96,12 +119,28 @@ async def open_context(
     _checks.whole(WHOLE, (partitions or MAX_PARTITIONS) - 1)("partition", partition)
     _checks.flag("dry_run", dry_run)
     partitioning = Partitioning(partitions or max(1, partition + 1), layout=layout)
-    async with open_tasks(0, trio.Event()) as tasks:
-        scanner = ScannerState(Site(client=client, dry_run=dry_run), partitioning, tasks, tick=1)
+    opening = functools.partial(_open, partition, partitioning, dry_run)
+    if trio.lowlevel.in_trio_run():
+        async with opening(client) as ctx:
+            yield ctx
+            await ctx._finish()  # noqa: SLF001
+        return
+    async with contextlib.AsyncExitStack() as stack:
+        bridge, real = far_side_of(client) if client else (await enter_bridge(stack), None)
+        ctx = await enter_on_trio(stack, bridge, lambda: opening(real))
+        yield _AsyncioContext(ctx, bridge, Home())
+        await on_trio(bridge, ctx._finish)  # noqa: SLF001
+
+
+@contextlib.asynccontextmanager
+async def _open(
+    partition: int, partitioning: Partitioning, dry_run: bool, client: Client | None
+) -> AsyncIterator[RecordingContext]:
+    handlers = Handlers()
+    async with handlers.open(), open_tasks(0, trio.Event()) as tasks:
+        site = Site(client=client, dry_run=dry_run)
+        scanner = ScannerState(site, partitioning, tasks, handlers, tick=1)
         try:
             yield RecordingContext(scanner, PartitionState(partition, cycle=1))
-            await tasks.wait()
         finally:
             tasks.stopping = True
-    for error in scanner.work.errors.values():
-        raise error

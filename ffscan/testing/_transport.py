@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -59,17 +60,20 @@ class SimulatedLink(Link):
 class SimulatedConnection:
     """Each conversation takes a millisecond or so, by the seed, so that tasks interleave."""
 
-    def __init__(self, new_link: Callable[[], SimulatedLink], seed: str) -> None:
+    def __init__(
+        self, new_link: Callable[[], SimulatedLink], seed: str, lock: "threading.RLock"
+    ) -> None:
+        self._lock = lock
         self._new_link = new_link
         self._delays = random.Random(seed)
         self._link: SimulatedLink | None = None
 
     async def converse(self, talk: Callable[[Link], T]) -> T:
         await trio.sleep(self._delays.uniform(0.0001, 0.001))
-        if self._link is None or not self._link.is_usable:
-            self._link = self._new_link()
-        link = self._link
-        result = talk(link)
+        with self._lock:
+            if self._link is None or not self._link.is_usable:
+                self._link = self._new_link()
+            result = talk(self._link)
         await trio.sleep(self._delays.uniform(0.0001, 0.001))
         return result
 

@@ -1,5 +1,7 @@
-"""How a handler is called, by `call_handler` and by a `Supervisor`."""
+"""How `call_handler` calls a handler."""
 
+import asyncio
+import datetime
 import functools
 import threading
 
@@ -7,44 +9,30 @@ import pytest
 import trio
 
 import ffscan
-from ffscan._runner.handlers import call_handler
+from ffscan._runner.handlers import SetupError, call_handler
 from ffscan._runner.loop import Run, run_all
-from ffscan._runner.supervisor import Supervisor
-from tests.runner.serverless import play, scanner
+from ffscan.testing import SimulatedCluster, open_context
+from tests.runner.serverless import scanner
 
 
-def directly(ctx, handler, seconds, items, events):
-    async def call(item):
+async def calling(handler, seconds=5, items=("item",), on_report=None):
+    """What has happened by the end of one cycle."""
+    events = []
+
+    async def call(ctx, item):
         on_end = functools.partial(events.append, "ended")
         try:
             events.append(await call_handler(handler, ctx, item, seconds, on_end=on_end))
         except Exception as error:
-            events.append(error)
+            events.append(type(error))
 
-    for item in items:
-        ctx.start_task(call, item)
+    async def visit(ctx):
+        for item in items:
+            ctx.start_task(call, ctx, item)
 
-
-def supervised(ctx, handler, seconds, items, events):
-    supervisor = Supervisor(handler, seconds)
-    for item in items:
-        supervisor.start(ctx, item, events.append, lambda: events.append("ended"))
-
-
-@pytest.fixture(params=[directly, supervised])
-def calling(request):
-    async def run(handler, seconds=5, items=("item",)):
-        """What has happened by the end of one cycle."""
-        events = []
-
-        async def visit(ctx):
-            request.param(ctx, handler, seconds, items, events)
-
-        run = Run(site=ffscan.Site(), default_partitions=None, cycles=1, timeout=9, on_report=None)
-        await run_all(run, (scanner(visit),))
-        return [type(each) if isinstance(each, Exception) else each for each in events]
-
-    return run
+    run = Run(site=ffscan.Site(), default_partitions=None, cycles=1, timeout=9, on_report=on_report)
+    await run_all(run, (scanner(visit),))
+    return events
 
 
 async def echo(ctx, item):
@@ -52,33 +40,72 @@ async def echo(ctx, item):
     return item
 
 
+async def pass_on(ctx, item):
+    return echo(ctx, item)
+
+
 @pytest.mark.parametrize(
     "handler",
     [
         echo,
+        pass_on,
         functools.partial(echo),
         lambda ctx, item: echo(ctx, item),
+        lambda ctx, item: pass_on(ctx, item),
         lambda ctx, item: trio.from_thread.run(echo, ctx, item),
     ],
 )
-async def test_every_kind_of_handler_runs_to_its_end(calling, handler):
+async def test_every_kind_of_handler_runs_to_its_end(handler):
     assert await calling(handler) == ["ended", "item"]
 
 
-async def test_a_handler_that_exits_has_failed(calling):
+async def test_a_handler_runs_under_a_nursery_of_the_run():
+    async def ancestors(ctx, item):
+        task = trio.lowlevel.current_task()
+        while task.parent_nursery:
+            task = task.parent_nursery.parent_task
+            found.append(task)
+
+    found = []
+    await calling(ancestors)
+    assert trio.lowlevel.current_task() in found
+
+
+async def test_again_is_returned():
+    assert await calling(lambda ctx, item: ffscan.Again(after=1)) == [
+        "ended",
+        ffscan.Again(after=1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "give either"),
+        ({"after": 1, "at": datetime.datetime.now(datetime.UTC)}, "give either"),
+        ({"after": float("nan")}, "after must be a number of seconds"),
+        ({"at": datetime.datetime.now()}, "at must be a datetime with a time zone"),
+    ],
+)
+def test_again_checks_its_arguments(arguments, message):
+    with pytest.raises(ffscan.ConfigError, match=message):
+        ffscan.Again(**arguments)
+
+
+async def test_a_handler_that_exits_has_failed():
     async def leave(ctx, item):
         raise SystemExit
 
     assert await calling(leave) == ["ended", RuntimeError]
 
 
-async def test_more_than_forty_plain_handlers_run_at_once(calling):
+async def test_more_than_forty_plain_handlers_run_at_once():
     barrier = threading.Barrier(60, timeout=5)
     events = await calling(lambda ctx, item: str(barrier.wait()), 9, range(60))
     assert set(events) == {"ended", *map(str, range(60))}
 
 
-async def test_a_handler_that_swallows_its_timeout_has_failed(calling):
+async def test_a_handler_that_swallows_its_timeout_has_failed():
     async def swallow(ctx, item):
         try:
             await trio.sleep_forever()
@@ -88,33 +115,75 @@ async def test_a_handler_that_swallows_its_timeout_has_failed(calling):
     assert await calling(swallow, 0.01) == ["ended", TimeoutError]
 
 
-async def test_blocked_handlers_hold_up_neither_the_cycle_nor_other_threads(calling):
-    release = threading.Event()
-
-    async def block(ctx, item):
-        await trio.to_thread.run_sync(release.wait, 10)
-
+async def test_a_blocked_plain_handler_holds_up_neither_its_timeout_nor_the_end():
+    release, returned = threading.Event(), []
     try:
-        assert await calling(block, 0.5, range(40)) == [TimeoutError] * 40
-        with trio.fail_after(5):
-            await trio.to_thread.run_sync(int)
+        events = await calling(lambda ctx, item: returned.append(release.wait(10)), 0.2)
+        assert (events, returned) == ([TimeoutError, "ended"], [])
     finally:
         release.set()
 
 
-@pytest.mark.parametrize(("grace", "result"), [(9, "late"), (1, None)])
-def test_a_supervised_handler_gets_the_grace(grace, result):
-    events = []
+async def test_a_blocked_async_handler_holds_up_no_report_and_leaves_trios_limit_alone():
+    release, limits = threading.Event(), []
 
-    async def slow(ctx, item):
-        await trio.sleep(5)
-        return "late"
+    async def block(ctx, item):
+        await trio.to_thread.run_sync(release.wait, 10)
 
-    async def visit(ctx):
-        supervised(ctx, slow, 30, ["item"], events)
+    def on_report(report):
+        limits.append(trio.to_thread.current_default_thread_limiter().total_tokens)
+        release.set()
 
-    play(scanner(visit), seconds=1, grace=grace)
-    assert events == ["ended", result]
+    assert await calling(block, 0.05, on_report=on_report) == [TimeoutError, "ended"]
+    assert limits == [40]
+
+
+async def test_a_plain_handler_that_was_left_behind_sends_nothing_and_is_seen_to_end():
+    release, ended = threading.Event(), trio.Event()
+
+    def late(ctx, item):
+        release.wait(10)
+        trio.from_thread.run(ctx.client.execute, "SET", "late", 1)
+
+    cluster = SimulatedCluster(keys=0)
+    async with cluster.connect() as client, open_context(client) as ctx:
+        with pytest.raises(TimeoutError):
+            await call_handler(late, ctx, None, 0.2, on_end=ended.set)
+        assert not ended.is_set()
+        release.set()
+        await ended.wait()
+    assert not cluster.keys
+
+
+async def test_a_call_that_is_given_to_another_task_is_not_taken_for_forgotten(nursery):
+    async def hand_over(ctx, item):
+        nursery.start_soon(ctx.client.execute, "SET", "key", 1)
+        return "handed over"
+
+    async with SimulatedCluster().connect() as client, open_context(client) as ctx:
+        for _ in range(20):
+            assert await call_handler(hand_over, ctx, None, 5) == "handed over"
+        await trio.testing.wait_all_tasks_blocked(0.05)
+
+
+async def wrapping(ctx, item):
+    try:
+        await asyncio.sleep(1)
+    except RuntimeError as error:
+        raise ConnectionError from error
+
+
+@pytest.mark.parametrize("handler", [wrapping, lambda ctx, item: asyncio.sleep(0)])
+async def test_asyncio_on_trio_is_a_wrong_set_up(handler):
+    assert await calling(handler) == ["ended", SetupError]
+
+
+async def test_a_handler_that_gets_no_thread_in_time_is_a_wrong_set_up(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(trio._threads, "start_thread_soon", refuse)
+    assert await calling(lambda ctx, item: "ran", 0.05) == ["ended", SetupError]
 
 
 def test_a_generator_is_no_handler():
@@ -123,17 +192,3 @@ def test_a_generator_is_no_handler():
 
     with pytest.raises(ffscan.ConfigError, match="without yield"):
         ffscan.KeyspaceScanner(name="keys", handler=generate)
-
-
-def test_a_job_is_cancelled_at_its_deadline():
-    results = []
-
-    async def slow(ctx, item):
-        await trio.sleep(5)
-
-    async def visit(ctx):
-        job = Supervisor(slow, 30).start(ctx, "item", results.append, lambda: None)
-        job.deadline = trio.current_time() + 1
-
-    play(scanner(visit))
-    assert results == [None]
