@@ -43,6 +43,18 @@ class _Watched:
 
     def __init__(self, method: Callable[..., _Coroutine]) -> None:
         self.__wrapped__ = method
+        self.__doc__ = method.__doc__
+
+    # Tools that look into the class itself, such as `mock.create_autospec`, must find a function.
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, *args: Any, **options: Any) -> _Coroutine:
+        return self.__wrapped__(*args, **options)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         method = self.__wrapped__.__get__(instance, owner)

@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import functools
 import threading
+from unittest import mock
 
 import pytest
 import trio
@@ -164,6 +165,12 @@ async def test_a_call_that_is_given_to_another_task_is_not_taken_for_forgotten(n
         for _ in range(20):
             assert await call_handler(hand_over, ctx, None, 5) == "handed over"
         await trio.testing.wait_all_tasks_blocked(0.05)
+
+
+async def test_a_client_can_still_be_mocked_from_its_class():
+    client = mock.create_autospec(ffscan.Client, instance=True)
+    await client.eval("return 1")
+    client.eval.assert_awaited_once_with("return 1")
 
 
 async def wrapping(ctx, item):

@@ -1,6 +1,8 @@
 """No handler passes for done without its work, and no lack of a loop or a thread loses any."""
 
 import asyncio
+import gc
+import signal
 import subprocess
 import sys
 import threading
@@ -10,7 +12,7 @@ import trio
 
 import ffscan
 import ffscan.aio
-from tests.support.running import cli
+from tests.support.running import cli, started
 
 
 @pytest.fixture(params=["trio", "asyncio"])
@@ -95,6 +97,8 @@ def test_a_run_stops_when_its_loop_is_closed(server, caplog):
     assert not task.done()
     assert "its asyncio loop was closed" in caplog.text
     assert server.call("ZCARD", "due") == 1
+    task = begun = None
+    gc.collect()  # Dropping the unfinished tasks raises nothing.
 
 
 FEW_THREADS = """
@@ -161,6 +165,25 @@ def test_a_blocked_asyncio_thread_does_not_keep_the_command(run_file, tmp_path):
     )
     result = run_file('event_loop = "asyncio"', "stuck:handle", "handler_timeout = 0.2")
     assert "ending without waiting for 1 blocked handler" in result.stderr
+
+
+def test_an_asyncio_handler_gets_the_grace_of_the_command(server, tmp_path):
+    server.call("ZADD", "due", 1, "17")
+    (tmp_path / "slow.py").write_text(
+        "import asyncio\n"
+        "async def handle(ctx, item):\n"
+        "    print('begun', flush=True)\n"
+        "    while not ctx.stopping: await asyncio.sleep(0.01)\n"
+        "    await ctx.client.execute('SET', 'done', 1)"
+    )
+    table = 'kind="deadline"\nname="t"\nkey="due"\nunit="seconds"\nhandler="slow:handle"'
+    (tmp_path / "ffscan.toml").write_text(f'event_loop="asyncio"\n[[scanners]]\n{table}')
+    with started("run", server.url, "--config", tmp_path / "ffscan.toml", "--grace=9s") as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(10) == 0
+        assert b"without waiting" not in process.stderr.read()
+    assert (server.call("GET", "done"), server.call("ZCARD", "due")) == (b"1", 0)
 
 
 def test_a_wrong_event_loop_is_refused(tmp_path):
