@@ -158,11 +158,12 @@ function steps.look()
 end
 
 -- Arguments: a token, the most members to take, and the time by which they must have been due.
--- Returns how many it buried, and then the member, first score and attempt of each claim.
+-- Returns the members that it buried, each with the reason, and then the member, first score and
+-- attempt of each claim.
 function steps.claim()
   local token, room = argument(), tonumber(argument())
   cutoff_ms = math.min(tonumber(argument()), now_ms)
-  local result = {0}
+  local result = {{}}
   local any_dead = redis.call('HLEN', DEAD) > 0
 
   local function take(member, score, record)
@@ -172,8 +173,9 @@ function steps.claim()
       add(drop.stuck, member)
       record = nil
     elseif record and record.attempts >= max_attempts then
-      bury(member, record, record.owner == NOBODY and record.error or LAPSED)
-      result[1] = result[1] + 1
+      local why = record.owner == NOBODY and record.error or LAPSED
+      bury(member, record, why)
+      add(result[1], {member, why})
       room = room - 1
       return
     end
@@ -238,6 +240,9 @@ local function change(member, record, score, verb, detail)
   elseif verb == 'done' then
     add(drop.set, member)
     erase(member, record)
+  elseif verb == 'at' or verb == 'after' then
+    add(put.set, exact(((verb == 'after' and now_ms or 0) + detail) / unit_ms), member)
+    erase(member, record)
   elseif verb == 'release' then
     release(member, record, tonumber(detail))
   else
@@ -255,7 +260,8 @@ local function change(member, record, score, verb, detail)
 end
 
 -- Arguments, for each claim: the member, its token, a verb and a detail. The verbs are `renew`,
--- `done`, `release` with a delay in milliseconds, and `fail` with a delay, a space and the error.
+-- `done`, `release` with a delay in milliseconds, `fail` with a delay, a space and the error, and
+-- `at` or `after`, which file the member afresh for a time or after a delay, in milliseconds.
 function steps.update()
   local members, result = {}, {}
   for i = 1, (#ARGV - taken) / 4 do

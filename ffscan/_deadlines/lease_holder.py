@@ -1,320 +1,256 @@
-"""The claims that this process holds in one sorted set: taking, renewing and settling them.
+"""The claims that this process holds in one sorted set: taking, running and renewing them.
 
-A lease is counted from the moment its request was sent, which is before the server began to count.
-So a handler is cancelled by our own clock before anybody else can claim its member, whether or not
-the server can be reached.
+lease.lua holds the protocol, and claims.py decides how each claim ends. A visit takes claims, each
+handler has a task, and while there are any, one more task renews and settles them.
 """
 
-import collections
-import contextlib
-import functools
 import math
 import random
 import secrets
-from typing import TYPE_CHECKING
 
 import attrs
 import trio
 
-from ffscan._deadlines.lease_store import BURIED, NOT_OWNER, Claimed, LeaseStore, Update
-from ffscan._deadlines.sweep import EntryResult, EntryStatus
-from ffscan._deadlines.units import why_held
-from ffscan._deadlines.workers import DueItem, Running, Workers
+from ffscan._deadlines.claims import PAUSE, Claim, Ending, Settlement, Terms, arrears, settle
+from ffscan._deadlines.courier import Courier, report_error
+from ffscan._deadlines.lease_store import NOT_OWNER, LeaseStore
+from ffscan._deadlines.workers import DueItem, Workers
 from ffscan._errors import ServerError
 from ffscan._runner.context import ScanContext
-from ffscan._runner.results import ScanResult, Stuck
-from ffscan._tasks import back_off
-from ffscan._text import log, printable
+from ffscan._tasks import back_off, open_nursery
 
-if TYPE_CHECKING:
-    from ffscan._deadlines.scanner import DeadlineScanner
-
-_TRUSTED = 0.9
-"""The share of a lease in which a handler may run. The rest is for it to unwind."""
-_RENEW_AFTER = 1 / 3
-_LONGEST_BACKOFF = 3600.0
-_UPDATES_PER_CALL = 1000
-_PAUSE = 1.0
-"""The seconds for which a member is put off when it cannot run now through no fault of its own."""
+_LOOKS_PER_NODE = 256
+"""At once. While a node does not know the script, each look carries a copy of it."""
 _SILENCE = 0.5
-"""Seconds for which places are kept while a node does not answer."""
+"""Seconds for which places are kept, at first, while a node does not answer."""
+_AT_A_GUESS = 16
+"""How many members an extra visit claims before it knows how many are due."""
 _UNWIND = 0.25
 _CLEAN_UP = 0.45
 """Seconds after the grace by which handlers should have ended, and claims been released."""
-_NAMED_PER_TICK = 20
-"""The most dead letters that the log names in one tick of a scanner. It counts them all."""
 _LOST = (
     "its lease was lost while its handler ran; keep async handlers from blocking, and set a lease "
     "that outlasts pauses and failovers"
 )
 
 
-def retry_delay(backoff: float, attempt: int, jitter: float) -> float:
-    """The seconds to wait after this attempt has failed. `jitter`, from 0 to 1, adds up to half."""
-    doubled = backoff * 2.0 ** min(attempt - 1, 64)
-    return min(doubled, max(backoff, _LONGEST_BACKOFF)) * (1 + jitter / 2)
+@attrs.define
+class _Held:
+    """The members that this process answers for."""
 
-
-@attrs.define(eq=False)
-class _Claim:
-    member: bytes
-    token: bytes
-    attempt: int
-    trusted_until: float
-    """On Trio's clock."""
-    running: Running = attrs.field(init=False)
-
-    def failure(self, delay: float, error: str) -> Update:
-        detail = b"%d %b" % (delay * 1000, error.encode(errors="replace"))
-        return Update(self.member, self.token, b"fail", detail)
-
-    def release(self, delay: float) -> Update:
-        return Update(self.member, self.token, b"release", b"%d" % (delay * 1000))
-
-
-class _DeadLetterLog:
-    """Names a scanner's new dead letters, but not so many that they flood the log."""
-
-    def __init__(self) -> None:
-        self._tick = 0
-        self._named = 0
-
-    def write(self, ctx: ScanContext, scanner: str, failure: Update) -> None:
-        if ctx.tick != self._tick:
-            self._tick, self._named = ctx.tick, 0
-        self._named += 1
-        if self._named > _NAMED_PER_TICK:
-            return
-        _delay, _, error = failure.detail.partition(b" ")
-        line = b"%b in partition %d is now a dead letter: %b"
-        line %= failure.member[:200], ctx.partition, error
-        log.warning("%s: %s", scanner, printable(line), extra={"scanner": scanner})
+    running: dict[Claim, trio.CancelScope] = attrs.field(factory=dict)
+    """Each scope's deadline is the time until which the lease is trusted."""
+    overstaying: dict[Claim, Settlement] = attrs.field(factory=dict)
+    """Handlers that have timed out and still run. Their failures are sent once they end."""
+    lost: set[bytes] = attrs.field(factory=set)
+    """Members whose lease was lost. The server does not know that they are stuck."""
+    renew_at: float = math.inf
 
 
 class LeaseHolder:
-    """One partition's claims. While it has any, a task of its own renews and settles them."""
+    """One partition of a `DeadlineScanner`."""
 
-    def __init__(
-        self, ctx: ScanContext, scanner: "DeadlineScanner", key: bytes, workers: Workers
-    ) -> None:
-        self._lease = scanner.lease or 0.0
-        self.store = LeaseStore(
+    def __init__(self, ctx: ScanContext, key: bytes, terms: Terms, workers: Workers) -> None:
+        self._ctx = ctx
+        self._terms = terms
+        self._workers = workers
+        self._store = LeaseStore(
             ctx.client,
             key,
-            unit_ms=scanner.unit_ms,
-            lease=self._lease,
-            max_attempts=scanner.max_attempts,
+            unit_ms=terms.unit_ms,
+            lease=terms.lease,
+            max_attempts=terms.max_attempts,
         )
-        self._ctx = ctx
-        self._scanner = scanner
-        self._key = key
-        self._workers = workers
-        self._running: set[_Claim] = set()
-        self._overstaying: dict[_Claim, str] = {}
-        """Claims whose handler has timed out and still runs, as a thread can, with the error."""
-        self._lost: set[bytes] = set()
-        """Members whose lease was lost. The server does not know that they are stuck."""
-        self._unsent: list[tuple[Update, str]] = []
-        """Settlements that the server has not confirmed, each with the outcome to count."""
-        self._unanswered: dict[bytes, int] = {}
-        """The tokens of claims whose reply never came, each with a server time before it."""
-        self._renew_at = math.inf
+        self._courier = Courier(ctx, self._store, terms.name)
+        self._held = _Held()
+        self._looked_in = 0
+        """The latest cycle in which the set was looked over to its end."""
         self._is_claiming = False
-        self._places = 0
-        """Reserved for the claim that is under way."""
-        self._patience = _SILENCE
-        self._give_way_at = math.inf
         self._has_keeper = False
-        self._has_minder = False
         self._is_in_trouble = False
         """Whether the server has lately failed to confirm a renewal or a settlement."""
         self._sending = trio.Lock()
         self._news = trio.lowlevel.ParkingLot()
-        self._room = trio.lowlevel.ParkingLot()
+        """Where the keeper and the visit wait for a handler to end."""
 
-    async def catch_up(self) -> None:
-        """Send what is overdue. While that raises, nothing new should be claimed."""
-        if self._is_in_trouble or self._unanswered:
+    async def visit(self) -> None:
+        """Claim what is due and start its handlers, which outlive the visit."""
+        ctx, store, held = self._ctx, self._store, self._held
+        held.lost = {member for member in held.lost if self._still_runs(member)}
+        if self._is_behind or held.overstaying:
             await self._send()
+        # An extra visit is there to meet a deadline, and looking first would make it late.
+        is_extra = self._looked_in == ctx.cycle and self._workers.is_ready and not self._is_behind
+        places = min(_AT_A_GUESS, self._terms.batch - len(held.running)) if is_extra else 0
+        if not places:
+            await self._look()
+        # Waiting for a place is no sign of a hung visit, and each command has its own time limit.
+        with ctx.without_deadline():
+            try:
+                if not places or await self._claim(places, math.inf):
+                    await self._claim_what_is_due()
+            finally:
+                self._is_claiming = False
+                self._news.unpark_all()
+        if store.standing is None:
+            ctx.wake_in(0)
+        elif store.standing.next_score is not None:
+            # The server's clock is read in whole milliseconds.
+            wait_ms = store.standing.next_score * self._terms.unit_ms - store.standing.now_ms
+            ctx.wake_in(math.ceil(min(wait_ms, 1e15)) / 1000)
+        if held.running or held.overstaying:
+            # A run waits for its tasks, and a thread may never end. So visits mind those that
+            # overstay, whenever there is no other reason to have a keeper.
+            ctx.wake_in(self._minding_interval)
 
-    def forget_lost(self) -> None:
-        """Stop reporting lost leases, except those of members whose handlers still run."""
-        self._lost = {each for each in self._lost if self._workers.is_running(self._key, each)}
+    @property
+    def _is_behind(self) -> bool:
+        """Whether something must reach the server before anything new is claimed."""
+        return self._is_in_trouble or bool(self._courier.unanswered)
 
-    async def wait_for_room(self) -> int:
-        """Wait until fewer than `batch` handlers run in this partition, and say how many fewer."""
-        while len(self._running) >= self._scanner.batch:
-            await self._room.park()
-        return self._scanner.batch - len(self._running)
+    @property
+    def _minding_interval(self) -> float:
+        return min(self._terms.lease / 6, PAUSE)
 
-    async def claim(self, places: int, cutoff_ms: int) -> bool:
-        """Fill places that are reserved, and give back the rest. Returns whether more may be due.
+    def _still_runs(self, member: bytes) -> bool:
+        return (self._store.key, member) in self._workers.running
 
-        If the reply is lost or this is cancelled, whatever the server has claimed is released.
-        So it is if the reply comes only after the places have gone to other partitions.
-        """
-        token = secrets.token_hex(8).encode()
-        self._places = places
+    async def _look(self) -> None:
+        ctx = self._ctx
+        node = ctx.client.node_for(self._store.key)
+        async with ctx.shared((LeaseStore, node), lambda: trio.Semaphore(_LOOKS_PER_NODE)):
+            if await self._store.look():
+                ctx.wake_in(0)
+            else:
+                self._looked_in = ctx.cycle
+        self._report()
+
+    async def _claim_what_is_due(self) -> None:
+        """What is filed or falls due meanwhile is left to the next visit, so that this one ends."""
+        store, running = self._store, self._held.running
+        cutoff_ms = store.now_ms
+        left = store.standing.due if store.standing else 0
+        while (standing := store.standing) and standing.oldest_score is not None:
+            if left <= 0 or standing.oldest_score > cutoff_ms / self._terms.unit_ms:
+                self._ctx.wake_in(0)
+                return
+            while len(running) >= self._terms.batch:
+                await self._news.park()
+            taken = await self._claim(
+                min(self._terms.batch - len(running), standing.due), cutoff_ms
+            )
+            if not taken:
+                return
+            left -= taken
+
+    async def _claim(self, wanted: int, cutoff_ms: float) -> int:
+        """Wait for places, and fill them. Returns how many, or 0 if no more members are due."""
         self._is_claiming = True
         self._start_keeper()
-        self._limit_silence()
-        try:
-            await self.catch_up()
-            sent_at = trio.current_time()
-            claims, buried = await self._ask(token, places, cutoff_ms)
-            has_given_way = not self._places
-            self._start_handlers(claims, token, sent_at)
-        finally:
-            self._give_places_back()
-            self._is_claiming = False
-            self._news.unpark()
-        self._patience = max(_SILENCE, 2 * (trio.current_time() - sent_at))
-        if buried:
-            self._ctx.record(dead=buried)
-        if has_given_way:
+        patience = _SILENCE
+        while True:
+            places = await self._workers.reserve(wanted)
+            if self._is_behind:
+                self._workers.unreserve(places)
+            else:
+                # While this node is silent, other partitions get the places.
+                with trio.move_on_after(patience):
+                    return places if await self._fill(places, cutoff_ms) == places else 0
+                patience *= 2
             await self._send()
-        self.report()
-        return has_given_way or len(claims) + buried == places
 
-    def _limit_silence(self) -> None:
-        """A timer for each claim would slow a drain, so one serves all that follow each other."""
-        has_timer = self._give_way_at < math.inf
-        self._give_way_at = trio.current_time() + self._patience
-        if not has_timer:
-            # The run waits for its own tasks, and need not wait for this one.
-            trio.lowlevel.spawn_system_task(self._give_way_when_silent)
-
-    async def _give_way_when_silent(self) -> None:
-        deadline = None
-        while deadline != self._give_way_at:
-            deadline = self._give_way_at
-            await trio.sleep_until(deadline)
-        self._give_way_at = math.inf
-        self._give_places_back()
-
-    def _give_places_back(self) -> None:
-        self._workers.unreserve(self._places)
-        self._places = 0
-
-    def report(self) -> None:
-        """Tell the runner the backlog, as of the server's latest reply."""
-        standing = self.store.standing
-        if standing is None:
-            return
-        unit_ms, now_ms = self._scanner.unit_ms, standing.now_ms
-        errors = {each.member: each.error for each in standing.failing}
-        for member, score in standing.misfiled:
-            errors[member] = why_held(score, unit_ms, now_ms) or "held for the unit of its score"
-        own_errors = dict.fromkeys(self._lost, _LOST)
-        own_errors |= {claim.member: error for claim, error in self._overstaying.items()}
-        stuck_count = standing.failing_count + standing.misfiled_count
-        stuck_count += len(own_errors.keys() - errors.keys())
-        counted_twice = sum(each.retry_score * unit_ms <= now_ms for each in standing.failing)
-        scores = [each.score for each in standing.failing]
-        if standing.oldest_score is not None:
-            scores.append(standing.oldest_score)
-        overdue = (now_ms - max(0, min(scores)) * unit_ms) / 1000 if scores else None
-        count = max(standing.due + stuck_count - counted_twice, stuck_count)
-        if not count:
-            self._ctx.report_backlog(0, dead=standing.dead)
-            return
-        stuck = [
-            Stuck(partition=self._ctx.partition, member=member, error=error)
-            for member, error in (errors | own_errors).items()
-        ]
-        self._ctx.report_backlog(
-            count, overdue=overdue, stuck=stuck, stuck_count=stuck_count, dead=standing.dead
-        )
-
-    async def _ask(self, token: bytes, places: int, cutoff_ms: int) -> tuple[list[Claimed], int]:
-        since_ms = self.store.now_ms
+    async def _fill(self, places: int, cutoff_ms: float) -> int:
+        """Fill places that are reserved, and give back the rest. Returns how many were due."""
+        ctx, terms, held = self._ctx, self._terms, self._held
+        token = secrets.token_hex(8).encode()
+        sent_at = trio.current_time()
+        scope = trio.CancelScope(deadline=terms.trusted_until(sent_at))
+        items: dict[Claim, DueItem] = {}
         try:
-            return await self.store.claim(token, places, cutoff_ms)
-        except BaseException as error:
-            if not isinstance(error, ServerError) or error.may_have_run:
-                self._unanswered[token] = since_ms
-            raise
+            claims, buried = await self._courier.claim(token, places, cutoff_ms)
+            is_too_late = trio.current_time() >= scope.deadline
+            for member, score, attempt in claims:
+                claim = Claim(member, token, attempt)
+                if is_too_late or self._still_runs(member):
+                    self._post(Settlement(claim.release(0 if is_too_late else PAUSE)))
+                else:
+                    items[claim] = DueItem(self._store.key, member, score, attempt)
+                    held.running[claim] = scope
+                    held.lost.discard(member)
+        finally:
+            self._workers.unreserve(places - len(items))
+        if items:
+            ctx.start_task(self._handle_all, items, scope)
+        held.renew_at = min(held.renew_at, terms.renew_at(sent_at))
+        self._report()
+        self._news.unpark_all()
+        return len(claims) + buried
 
-    def _start_handlers(self, claims: list[Claimed], token: bytes, sent_at: float) -> None:
-        trusted_until = sent_at + self._lease * _TRUSTED
-        is_too_late = self._ctx.stopping or trio.current_time() >= trusted_until
-        for member, score, attempt in claims:
-            claim = _Claim(member, token, attempt, trusted_until)
-            if is_too_late or not self._places:
-                self._settle(claim.release(0))
-            elif self._workers.is_running(self._key, member):
-                self._settle(claim.release(_PAUSE))
+    async def _handle_all(self, items: dict[Claim, DueItem], scope: trio.CancelScope) -> None:
+        """What was claimed together is renewed together, and is lost together in a failover."""
+        with scope:
+            async with open_nursery() as nursery:
+                for claim, item in items.items():
+                    nursery.start_soon(self._handle, claim, item, scope, name="timer")
+
+    async def _handle(self, claim: Claim, item: DueItem, scope: trio.CancelScope) -> None:
+        ending: Ending = None
+        try:
+            if not self._ctx.stopping and trio.current_time() < scope.deadline:
+                ending = await self._workers.call(self._ctx, item) or ""
+        except Exception as error:
+            ending = error
+        finally:
+            self._workers.release(1)
+            del self._held.running[claim]
+            if trio.current_time() < scope.deadline:
+                self._conclude(claim, ending)
             else:
-                item = DueItem(self._key, member, score, attempt)
-                done = functools.partial(self._on_done, claim)
-                claim.running = self._workers.start(self._ctx, item, done)
-                claim.running.deadline = trusted_until
-                self._running.add(claim)
-                self._lost.discard(member)
-                self._places -= 1
-        if self._running:
-            self._renew_at = min(self._renew_at, sent_at + self._lease * _RENEW_AFTER)
+                self._lose(claim)
+            if self._news:
+                self._news.unpark_all()
 
-    def _on_done(self, claim: _Claim, result: EntryResult | None) -> None:
-        self._running.remove(claim)
-        if self._room:
-            self._room.unpark()
-        if self._news:
-            self._news.unpark()
-        if trio.current_time() >= claim.trusted_until:
-            self._on_lease_lost(claim)
-        elif result is None:
-            still_runs = self._workers.is_running(self._key, claim.member)
-            self._settle(claim.release(_PAUSE if still_runs else 0))
-        elif result.status is EntryStatus.DONE:
-            self._settle(Update(claim.member, claim.token, b"done"), result.outcome)
-        elif result.fault:
-            self._ctx.start_task(_report_error, result.fault)
-            self._settle(claim.release(self._scanner.backoff or _PAUSE))
-        else:
+    def _conclude(self, claim: Claim, ending: Ending) -> None:
+        still_runs = self._still_runs(claim.member)
+        backoff, jitter = self._terms.backoff, random.random()
+        settlement = settle(claim, ending, still_runs=still_runs, backoff=backoff, jitter=jitter)
+        if settlement.fault:
+            self._ctx.start_task(report_error, settlement.fault)
+        if settlement.error is not None:
             self._ctx.record(error=1)
-            if self._workers.is_running(self._key, claim.member):
-                self._overstay(claim, result.detail)
-            else:
-                self._fail(claim, result.detail)
+            if still_runs:  # It keeps its lease, so that it does not run elsewhere as well.
+                self._held.overstaying[claim] = settlement
+                self._report()
+                return
+        self._post(settlement)
 
-    def _overstay(self, claim: _Claim, error: str) -> None:
-        """Keep the lease, so that the member does not run elsewhere while it still runs here."""
-        self._overstaying[claim] = error
-        self.report()
-        if not self._has_minder:
-            self._has_minder = True
-            # The run waits for its own tasks, and such a handler may never end.
-            trio.lowlevel.spawn_system_task(self._mind_overstaying)
-
-    async def _mind_overstaying(self) -> None:
-        """Renew their leases, and fail each when it ends. A closed client puts an end to this."""
-        with contextlib.suppress(Exception):
-            while self._overstaying:
-                await trio.sleep(min(self._lease / 10, _PAUSE))
-                for claim in list(self._overstaying):
-                    if not self._workers.is_running(self._key, claim.member):
-                        self._fail(claim, self._overstaying.pop(claim))
-                with contextlib.suppress(ServerError):  # The next visit meets it, and reports it.
-                    await self._send()
-        self._has_minder = False
-
-    def _on_lease_lost(self, claim: _Claim) -> None:
+    def _lose(self, claim: Claim) -> None:
         """Whatever the handler did no longer counts. If the node is to blame, nor does the try."""
         self._ctx.record(lease_lost=1)
-        self._lost.add(claim.member)
+        self._held.lost.add(claim.member)
         if self._is_in_trouble or self._sending.locked():
             self._is_in_trouble = True
-            self._settle(claim.release(0))
-        elif not self._running:
-            self.report()  # No settlement is to come that would report it.
+            self._post(Settlement(claim.release(0)))
+        elif not self._held.running:
+            self._report()  # No settlement is to come that would report it.
 
-    def _fail(self, claim: _Claim, error: str) -> None:
-        delay = retry_delay(self._scanner.backoff, claim.attempt, random.random())
-        self._settle(claim.failure(delay, error))
+    def _post(self, settlement: Settlement) -> None:
+        self._courier.unsent.append(settlement)
 
-    def _settle(self, update: Update, outcome: str = "") -> None:
-        self._unsent.append((update, outcome))
+    def _report(self) -> None:
+        """Tell the runner the backlog, as of the server's latest reply."""
+        ctx, standing = self._ctx, self._store.standing
+        if standing is None:
+            return
+        errors = dict.fromkeys(self._held.lost, _LOST)
+        errors |= {claim.member: each.error or "" for claim, each in self._held.overstaying.items()}
+        total, overdue, stuck, count = arrears(standing, errors, self._terms.unit_ms, ctx.partition)
+        if total:
+            ctx.report_backlog(
+                total, overdue=overdue, stuck=stuck, stuck_count=count, dead=standing.dead
+            )
+        else:
+            ctx.report_backlog(0, dead=standing.dead)
 
     def _start_keeper(self) -> None:
         if not self._has_keeper:
@@ -325,96 +261,79 @@ class LeaseHolder:
         try:
             await self._keep_until_idle()
         except trio.Cancelled:
-            await self._wind_up()
+            # The grace is over, and the handlers are being cancelled. Release their claims.
+            with trio.move_on_after(_CLEAN_UP, shield=True):
+                with trio.move_on_after(_UNWIND):
+                    while self._held.running:
+                        await self._news.park()
+                await self._send()
             raise
         finally:
             self._has_keeper = False
 
     async def _keep_until_idle(self) -> None:
         """What an outage leaves unsent after a whole lease is left to the next visit."""
+        held, courier, lease = self._held, self._courier, self._terms.lease
         misses = 0
         give_up_at = math.inf
-        while self._running or self._is_claiming or self._unsent or self._unanswered:
-            if not self._running and not self._overstaying:
-                self._renew_at = math.inf
-            if not (self._unsent or self._unanswered or trio.current_time() >= self._renew_at):
-                with trio.move_on_at(self._renew_at):
+        while True:
+            has_mail = courier.unsent or courier.unanswered
+            # A run with `cycles` makes no visits while it waits for other partitions' handlers.
+            is_needed = (
+                held.running or self._is_claiming or (held.overstaying and self._workers.busy)
+            )
+            if not is_needed and (not has_mail or trio.current_time() >= give_up_at):
+                return
+            if not has_mail and trio.current_time() < held.renew_at:
+                mind_in = self._minding_interval if held.overstaying else math.inf
+                with trio.move_on_at(min(held.renew_at, trio.current_time() + mind_in)) as wait:
                     await self._news.park()
-                continue
+                if not wait.cancelled_caught:
+                    continue
             try:
                 await self._send()
             except ServerError as error:
-                self._ctx.start_task(_report_error, error)
-                give_up_at = min(give_up_at, trio.current_time() + self._lease)
-                if trio.current_time() >= give_up_at and not (self._running or self._is_claiming):
-                    return
+                self._ctx.start_task(report_error, error)
+                give_up_at = min(give_up_at, trio.current_time() + lease)
                 misses += 1
-                await trio.sleep(min(back_off(misses), self._lease / 10))
+                await trio.sleep(min(back_off(misses), lease / 10))
             else:
                 misses = 0
                 give_up_at = math.inf
 
-    async def _wind_up(self) -> None:
-        """The grace is over, and the handlers are being cancelled. Release their claims."""
-        with trio.move_on_after(_CLEAN_UP, shield=True):
-            with trio.move_on_after(_UNWIND):
-                while self._running:
-                    await self._news.park()
-            await self._send()
-
     async def _send(self) -> None:
         """Send the renewals that are due, and every settlement. What fails is kept for later."""
+        held = self._held
         async with self._sending:
+            for claim in [each for each in held.overstaying if not self._still_runs(each.member)]:
+                self._post(held.overstaying.pop(claim))
             try:
-                if trio.current_time() >= self._renew_at:
+                if trio.current_time() >= held.renew_at:
                     await self._renew()
-                for token, since_ms in list(self._unanswered.items()):
-                    await self.store.abandon(token, since_ms)
-                    del self._unanswered[token]
-                for _ in range(math.ceil(len(self._unsent) / _UPDATES_PER_CALL)):
-                    await self._send_settlements()
+                await self._courier.flush()
             except ServerError:
                 self._is_in_trouble = True
                 raise
             # A lease that was lost meanwhile has left a release, which must go before any claim.
-            self._is_in_trouble = self._is_in_trouble and bool(self._unsent)
+            self._is_in_trouble = self._is_in_trouble and bool(self._courier.unsent)
+            self._report()
 
     async def _renew(self) -> None:
+        held = self._held
         sent_at = trio.current_time()
-        claims = [claim for claim in self._running if sent_at < claim.trusted_until]
-        claims += self._overstaying
-        renewals = [Update(claim.member, claim.token, b"renew") for claim in claims]
-        self._renew_at = sent_at + self._lease * _RENEW_AFTER
+        claims = [claim for claim, scope in held.running.items() if sent_at < scope.deadline]
+        claims += held.overstaying
+        held.renew_at = self._terms.renew_at(sent_at) if claims else math.inf
         try:
-            verdicts = await self.store.update(renewals) if renewals else []
-        except ServerError:
-            self._renew_at = sent_at
+            verdicts = await self._store.update([claim.update(b"renew") for claim in claims])
+        except BaseException:
+            held.renew_at = sent_at
             raise
         now = trio.current_time()
         for claim, verdict in zip(claims, verdicts, strict=True):
-            if verdict == NOT_OWNER:
-                if self._overstaying.pop(claim, None) is not None:
-                    self._lost.add(claim.member)
-                claim.trusted_until = -math.inf
-                claim.running.cancel()
-            elif now < claim.trusted_until:
-                claim.trusted_until = sent_at + self._lease * _TRUSTED
-                claim.running.deadline = claim.trusted_until
-
-    async def _send_settlements(self) -> None:
-        sent = self._unsent[:_UPDATES_PER_CALL]
-        verdicts = await self.store.update([update for update, _ in sent])
-        del self._unsent[: len(sent)]
-        outcomes = collections.Counter(outcome for _, outcome in sent if outcome)
-        for (update, _), verdict in zip(sent, verdicts, strict=True):
-            if verdict == BURIED:
-                outcomes["dead"] += 1
-                dead_letters = self._ctx.shared(_DeadLetterLog, _DeadLetterLog)
-                dead_letters.write(self._ctx, self._scanner.name, update)
-        self._ctx.record(ScanResult(outcomes=outcomes))
-        self.report()
-
-
-async def _report_error(error: Exception) -> None:
-    """As a task, this puts `error` into the partition's next report."""
-    raise error.with_traceback(None)
+            is_ours = verdict != NOT_OWNER
+            if not is_ours and claim in held.overstaying:
+                del held.overstaying[claim]
+                held.lost.add(claim.member)
+            elif (scope := held.running.get(claim)) and now < scope.deadline:
+                scope.deadline = self._terms.trusted_until(sent_at) if is_ours else -math.inf

@@ -4,7 +4,7 @@ import functools
 import importlib.resources
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -22,6 +22,8 @@ SCRIPT = importlib.resources.files(__package__).joinpath("lease.lua").read_bytes
 
 NOT_OWNER, APPLIED, BURIED = range(3)
 """What can come of an `Update`."""
+UPDATES_PER_CALL = 990
+"""Each takes four arguments, and ElastiCache Serverless allows 3,999 in a command."""
 
 
 class LeaseKeys(NamedTuple):
@@ -123,6 +125,7 @@ class LeaseStore:
         lease: float = 0,
         max_attempts: int = 0,
     ) -> None:
+        self.key = key
         self.standing: Standing | None = None
         self.now_ms = int(time.time() * 1000)
         """The server's time at the latest reply. Until there is one, our own stands in."""
@@ -135,16 +138,22 @@ class LeaseStore:
         """Read the standing, and erase records that have no member. True if more may be left."""
         return bool(await self._call(b"look", ()))
 
-    async def claim(self, token: bytes, count: int, cutoff_ms: int) -> tuple[list[Claimed], int]:
-        """Take up to `count` members. Returns the claims, and how many became dead letters."""
+    async def claim(
+        self, token: bytes, count: int, cutoff_ms: float
+    ) -> tuple[list[Claimed], list[tuple[bytes, str]]]:
+        """Take up to `count` members. Returns the claims, and the new dead letters with why."""
         buried, *rows = expect(await self._call(b"claim", (token, count, cutoff_ms)), list)
         claims = map(Claimed, rows[0::3], map(float, rows[1::3]), rows[2::3])
-        return list(claims), buried
+        return list(claims), [(member, printable(why)) for member, why in buried]
 
     async def update(self, updates: Sequence[Update]) -> list[int]:
-        """Returns `NOT_OWNER`, `APPLIED` or `BURIED` for each."""
-        words = list(itertools.chain.from_iterable(updates))
-        return parse_list(await self._call(b"update", words), len(updates))
+        """Returns `NOT_OWNER`, `APPLIED` or `BURIED` for each. Many take several round trips."""
+        verdicts = []
+        for first in range(0, len(updates), UPDATES_PER_CALL):
+            part = updates[first : first + UPDATES_PER_CALL]
+            words = list(itertools.chain.from_iterable(part))
+            verdicts += parse_list(await self._call(b"update", words), len(part))
+        return verdicts
 
     async def abandon(self, token: bytes, since_ms: int) -> None:
         """Release whatever was claimed with `token`, which was first used after `since_ms`."""
@@ -161,11 +170,12 @@ class LeaseStore:
         """File a dead letter as due now. False if there is none."""
         return bool(await self._call(b"revive", (member,)))
 
-    async def dead_letters(self) -> list[DeadLetter]:
+    async def dead_letters(self, on_page: Callable[[], object] = lambda: None) -> list[DeadLetter]:
         """All of them, in the order of their members."""
         records: dict[bytes, Any] = {}
         async with scan_members(self._client, self._keys.dead) as pages:
             async for page in pages:
+                on_page()
                 records.update(zip(page.members, page.values or (), strict=True))
         letters = []
         for member, record in sorted(records.items()):

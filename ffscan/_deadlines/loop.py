@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import attrs
@@ -11,7 +11,6 @@ import trio
 from ffscan import _checks
 from ffscan._deadlines.sweep import (
     RESTING,
-    RUNNING,
     Due,
     Entry,
     EntryResult,
@@ -25,15 +24,13 @@ from ffscan._deadlines.sweep import (
     reopen,
     sleep_before,
     stops_at,
-    take_in,
 )
 from ffscan._deadlines.workers import RateLimit
 from ffscan._errors import ConfigError
 from ffscan._runner.context import ScanContext
-from ffscan._runner.results import Backlog, Planned, ScanResult
+from ffscan._runner.results import Planned, ScanResult
 
 _NO_SWEEP_YET = Sweep()
-_NO_BACKLOG = Backlog()
 _check_batch = _checks.whole(1, 10**6)
 
 
@@ -82,20 +79,13 @@ async def drain(
         _checks.per_second("rate", rate)
         rate_limit = ctx.shared(RateLimit, lambda: RateLimit(rate))
         batch = min(batch, rate_limit.burst)
-    await Sweeper(ctx, source).run(action, batch, rate_limit)
+    await _Sweeper(ctx, source).run(action, batch, rate_limit)
 
 
-class Sweeper:
-    """Runs one partition's sweep, and reports its backlog.
-
-    Results may come in through `take_in` during any `await`, so the sweep is never held across one.
-    """
+class _Sweeper:
+    """Runs one partition's sweep, and reports its backlog."""
 
     def __init__(self, ctx: ScanContext, source: Source) -> None:
-        self.aside = _NO_BACKLOG
-        """What the partition has waiting that the sweep does not meet."""
-        self.unremoved: list[Entry] = []
-        """Entries that were handled, and that the server would not remove."""
         self._ctx = ctx
         self._source = source
         self._clock_offset = 0.0
@@ -109,7 +99,7 @@ class Sweeper:
     def _sweep(self) -> Sweep:
         return self._ctx.position or _NO_SWEEP_YET
 
-    async def run(self, action: Action, batch: int, rate_limit: RateLimit | None = None) -> None:
+    async def run(self, action: Action, batch: int, rate_limit: RateLimit | None) -> None:
         """One visit, as `drain` describes it."""
         ctx = self._ctx
         if self._sweep.cutoff_ms is not None and not self._sweep.seen:
@@ -128,9 +118,7 @@ class Sweeper:
                 results = await _act(ctx, action, self._sweep, due.entries, rate_limit)
                 # A rest counts from now: a handler that hung may have taken many ticks to fail.
                 sweep = advance(self._sweep, due, results, ctx.tick, ctx.partition)
-                ctx.record(position=sweep)
-                if any(result is not RUNNING for result in results):
-                    ctx.record(_scan_result(ctx, due.entries, results))
+                ctx.record(_scan_result(ctx, due.entries, results), position=sweep)
 
             if due.last:
                 self._look_ahead(due, 0, None)
@@ -146,35 +134,14 @@ class Sweeper:
                 self._wake_for(due)
                 return
 
-    def expect(self, due: Due) -> None:
-        """Report `due.total` entries as the backlog, before the sweep has had its turn."""
-        self._clock_offset = due.now_ms / 1000 - trio.current_time()
-        if due.entries:
-            self._look_ahead(due, due.total, due.entries[0])
-
-    def take_in(self, results: Mapping[Entry, EntryResult]) -> None:
-        """Record the results of entries that the action had left `RUNNING`."""
-        ctx = self._ctx
-        ctx.record(ScanResult(outcomes=_outcomes(results.values())))
-        tracked = self._sweep.tracked
-        news = [
-            (entry, result)
-            for entry, result in results.items()
-            if result.status is not EntryStatus.DONE or entry.member in tracked
-        ]
-        if news:
-            ctx.record(position=take_in(self._sweep, news, ctx.tick, ctx.partition))
-            self.report_backlog()
-
-    def report_backlog(self) -> None:
+    def _report_backlog(self) -> None:
         """Report what the sweep has left behind, and what it has yet to reach."""
-        sweep, aside = self._sweep, self.aside
-        if sweep is _NO_SWEEP_YET and not (aside.count or self.unremoved or self._ahead):
+        sweep = self._sweep
+        if sweep is _NO_SWEEP_YET and not self._ahead:
             self._ctx.report_backlog(0)
             return
         stuck_count = len(sweep.tracked) + sweep.untracked
         scores = [each.score for each in sweep.tracked.values()]
-        scores += [entry.score for entry in self.unremoved]
         if sweep.oldest_left is not None:
             scores.append(sweep.oldest_left)
         if self._frontier is not None:
@@ -184,10 +151,10 @@ class Sweeper:
             due_at = max(0, min(scores)) * self._source.unit_ms / 1000
             overdue = trio.current_time() + self._clock_offset - due_at
         self._ctx.report_backlog(
-            max(left_behind(sweep) + self._ahead, stuck_count) + aside.count + len(self.unremoved),
+            max(left_behind(sweep) + self._ahead, stuck_count),
             overdue=overdue,
-            stuck=[*(each.stuck for each in sweep.tracked.values()), *aside.stuck],
-            stuck_count=stuck_count + aside.stuck_count,
+            stuck=[each.stuck for each in sweep.tracked.values()],
+            stuck_count=stuck_count,
         )
 
     async def _fetch(self, batch: int) -> Due:
@@ -212,7 +179,7 @@ class Sweeper:
     def _look_ahead(self, due: Due, count: int, frontier: Entry | None) -> None:
         self._ahead = ours_among(self._sweep, due, count)
         self._frontier = frontier if self._ahead else None
-        self.report_backlog()
+        self._report_backlog()
 
     def _wake_for(self, due: Due) -> None:
         if due.next_due_ms is not None and math.isfinite(due.next_due_ms):
@@ -246,15 +213,11 @@ async def _act(
     return [by_entry.get(entry, RESTING) for entry in entries]
 
 
-def _outcomes(results: Iterable[EntryResult]) -> collections.Counter[str]:
-    return collections.Counter([each.outcome for each in results if each.outcome])
-
-
 def _scan_result(
     ctx: ScanContext, entries: Sequence[Entry], results: list[EntryResult]
 ) -> ScanResult:
     return ScanResult(
-        outcomes=_outcomes(results),
+        outcomes=collections.Counter([each.outcome for each in results if each.outcome]),
         planned=[
             Planned(
                 partition=ctx.partition,

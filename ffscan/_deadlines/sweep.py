@@ -48,8 +48,6 @@ class EntryStatus(enum.Enum):
     """It is stuck. After three failures in a row it rests for ten cycles."""
     RESTING = enum.auto()
     """It was not tried, because it rests. Only the loop gives this status."""
-    RUNNING = enum.auto()
-    """Its handler is at work, and the result comes later. Only `DeadlineScanner` gives this."""
 
 
 @attrs.frozen
@@ -80,7 +78,6 @@ class EntryResult:
 
 
 RESTING = EntryResult("resting", EntryStatus.RESTING)
-RUNNING = EntryResult("", EntryStatus.RUNNING)
 GONE = EntryResult("gone")
 """Someone else dealt with the entry, or moved its deadline."""
 
@@ -188,9 +185,9 @@ def advance(
     """The sweep after `due`, whose entries have one result each. Rests count from `cycle`."""
     statuses = [result.status for result in results]
     faults = [result.fault for result in results if result.fault]
-    leaving = statuses.count(EntryStatus.DONE) + statuses.count(EntryStatus.RUNNING)
+    leaving = statuses.count(EntryStatus.DONE)
     further = attrs.evolve(
-        take_in(sweep, zip(due.entries, results, strict=True), cycle, partition),
+        _take_in(sweep, zip(due.entries, results, strict=True), cycle, partition),
         seen=sweep.seen + len(results),
         foreign=sweep.foreign + statuses.count(EntryStatus.FOREIGN),
         fault=faults[0] if faults else sweep.fault,
@@ -200,7 +197,7 @@ def advance(
     return _finish(further, due) if due.last else further
 
 
-def take_in(
+def _take_in(
     sweep: Sweep, results: Iterable[tuple[Entry, EntryResult]], cycle: int, partition: int
 ) -> Sweep:
     """The sweep that remembers what became of these entries. Its position stays as it is."""
@@ -211,10 +208,6 @@ def take_in(
     for entry, result in results:
         known = tracked.pop(entry.member, None)
         if result.status in (EntryStatus.DONE, EntryStatus.FOREIGN):
-            continue
-        if result.status is EntryStatus.RUNNING:
-            if known:
-                tracked[entry.member] = attrs.evolve(known, seen_in=sweep.number)
             continue
         if oldest_left is None or entry.score < oldest_left:
             oldest_left = entry.score

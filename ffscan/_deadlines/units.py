@@ -12,9 +12,6 @@ from typing import NamedTuple
 UNIT_MS = {"seconds": 1000, "milliseconds": 1, "microseconds": 1e-3, "nanoseconds": 1e-6}
 """Milliseconds per unit of score."""
 
-FAR_SCORES = {1000: (b"1e11", b"1e19"), 1: (b"1e14", b"1e19")}
-"""For each `unit_ms`, bounds around all the misfiled scores that would never fall due."""
-
 _DAY_MS = 86_400_000
 _NEAR_DAYS = 3653
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)

@@ -26,9 +26,8 @@ async def file(url, scanner, *members):
             await scanner.schedule(client, member, after=-1)
 
 
-@pytest.mark.parametrize("lease", [None, 5])
 @under_asyncio
-async def test_handlers_and_reports_run_on_the_callers_loop(cluster, lease):
+async def test_handlers_and_reports_run_on_the_callers_loop(cluster):
     loop, tenant, calls = asyncio.get_running_loop(), contextvars.ContextVar("tenant"), []
     tenant.set("mine")
 
@@ -43,7 +42,7 @@ async def test_handlers_and_reports_run_on_the_callers_loop(cluster, lease):
     def on_report(report):
         calls.append(asyncio.get_running_loop())
 
-    scanner = timers(handle, lease=lease)
+    scanner = timers(handle)
     await file(cluster.url, scanner, "a", "b")
     summary = await once(cluster.url, scanner, on_report=on_report)
     assert summary.clean

@@ -20,7 +20,6 @@ from tests.support.servers import Server, now_ms
 
 HERE = Path(__file__).parent
 PEERS = "pydocket", "arq"
-LEASES = {"ffscan": {}, "ffscan with a lease": {"lease": 30}}
 
 
 def peer(name, server, count, spacing=0.0):
@@ -53,10 +52,7 @@ def ours(server, count, spacing=0.0, *, partitions=1, checkout=HERE.parents[1], 
 def contenders(server):
     return {
         **{name: functools.partial(peer, name, server) for name in PEERS},
-        **{
-            name: functools.partial(ours, server, concurrency=HANDLERS, **options)
-            for name, options in LEASES.items()
-        },
+        "ffscan": functools.partial(ours, server, concurrency=HANDLERS),
     }
 
 
@@ -81,8 +77,7 @@ def drain(stack):
             costs[name].append(contender(count)["seconds"] / count)
     for name, seconds in costs.items():
         print(f"  {name:26}{1 / statistics.median(seconds):8,.0f} jobs a second")
-    for name in LEASES:
-        print_ratio(costs, name, *PEERS)
+    print_ratio(costs, "ffscan", *PEERS)
     if baseline:
         print("  against the baseline")
         print_ratio(costs, "ffscan", "baseline")
@@ -92,10 +87,9 @@ def memory(stack):
     """At the scanner's defaults, with everything overdue."""
     server = Server(stack)
     for partitions, count in (4096, 4096 * 50), (16, 1_000_000):
-        for name, options in LEASES.items():
-            figures = ours(server, count, partitions=partitions, **options)
-            print(
-                f"  {name:22}{count:>10,} jobs in {partitions:5,} partitions: "
-                f"{figures['seconds']:5.1f} s, {figures['megabytes']:3.0f} MB",
-                flush=True,
-            )
+        figures = ours(server, count, partitions=partitions)
+        print(
+            f"  {count:>10,} jobs in {partitions:5,} partitions: "
+            f"{figures['seconds']:5.1f} s, {figures['megabytes']:3.0f} MB",
+            flush=True,
+        )

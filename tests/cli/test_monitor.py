@@ -123,7 +123,7 @@ def test_the_answers_need_no_prometheus_client():
     assert "ConfigError: metrics need prometheus-client" in result.stderr
 
 
-def test_the_log_names_new_dead_letters_up_to_a_limit(server, caplog):
+def test_the_log_names_new_dead_letters_as_text(server, caplog):
     async def handler(ctx, item):
         raise ValueError("no\nluck")
 
@@ -132,7 +132,7 @@ def test_the_log_names_new_dead_letters_up_to_a_limit(server, caplog):
     with caplog.at_level(logging.WARNING, "ffscan"):
         run(server, ffscan.DeadlineScanner(name="carts", handler=handler, **options))
     named = [line for line in caplog.messages if "is now a dead letter" in line]
-    assert len(named) == 20
+    assert len(named) == 30
     for line in named:
         assert line.startswith(r"carts: cart\n")
         assert line.endswith(r" in partition 0 is now a dead letter: ValueError: no\nluck")

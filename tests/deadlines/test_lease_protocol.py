@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import ffscan
 from ffscan._deadlines import lease_store
-from ffscan._deadlines.lease_holder import retry_delay
+from ffscan._deadlines.claims import retry_delay
 from ffscan._deadlines.lease_store import LeaseStore, Update, lease_keys
 from ffscan.state import key_slot
 from tests.support import lease_model as model
@@ -40,7 +40,7 @@ def history(seed, length=150):
         elif kind == "abandon":
             arguments = (dice.choice(tickets[-4:])[1],)
         elif kind == "update":
-            verb = dice.choice(["renew", "done", "release", "fail", "fail"])
+            verb = dice.choice(["renew", "done", "release", "fail", "fail", "after", "at"])
             arguments = (*dice.choice(tickets[-3:]), verb, dice.choice([0, 300]), f"no {number}")
         if kind in ("zadd", "zrem"):
             state = getattr(model, kind)(state, *arguments)

@@ -1,4 +1,4 @@
-"""A `DeadlineScanner` with a lease, in one process, on real servers."""
+"""A `DeadlineScanner`, in one process, on real servers."""
 
 import contextlib
 import itertools
@@ -342,8 +342,7 @@ def test_a_silent_claim_gives_its_places_to_other_partitions(server, monkeypatch
     [
         ({"lease": 1e300}, "at most 30 days"),
         ({"backoff": 1e300}, "at most 30 days"),
-        ({"lease": None, "max_attempts": 3}, "max_attempts has no effect without a lease"),
-        ({"lease": None, "backoff": 3}, "backoff has no effect without a lease"),
+        ({"lease": None}, "leave it out for 30 seconds"),
     ],
 )
 def test_settings_that_could_not_work_are_refused(options, cause):
@@ -351,8 +350,7 @@ def test_settings_that_could_not_work_are_refused(options, cause):
         leased(fail, **options)
 
 
-@pytest.mark.parametrize("lease", [None, 5])
-def test_a_key_of_another_type_is_named(deployment, lease):
+def test_a_key_of_another_type_is_named(deployment):
     deployment.call("SET", "due", 1)
-    (report,) = reports_of(deployment, leased(fail, lease=lease))
+    (report,) = reports_of(deployment, leased(fail))
     assert str(report.errors[0]) == "due is not a sorted set"

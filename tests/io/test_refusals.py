@@ -78,17 +78,14 @@ async def test_a_job_waits_until_the_primary_has_its_replicas(node, job):
     assert -1 not in node.pipe(("TTL", key) for key in keys)
 
 
-@pytest.mark.parametrize("lease", [None, 30])
-async def test_timers_wait_until_the_primary_has_its_replicas(node, lease):
+async def test_timers_wait_until_the_primary_has_its_replicas(node):
     """A timer is filed, and is then handled once, though each step first meets NOREPLICAS."""
     handled = []
 
     async def handler(ctx, item):
         handled.append(item.member)
 
-    timers = ffscan.DeadlineScanner(
-        name="t", key="due", unit="seconds", handler=handler, lease=lease
-    )
+    timers = ffscan.DeadlineScanner(name="t", key="due", unit="seconds", handler=handler)
     refuse(node, "NOREPLICAS")
     async with (
         ffscan.connect(node.url) as client,

@@ -249,7 +249,7 @@ async def test_scanners_follow_a_failover_with_and_without_leases(watched):
         ffscan.DeadlineScanner(
             name=key, key=key, unit="seconds", handler=handle, interval=0.05, lease=lease
         )
-        for key, lease in [("plain", None), ("leased", 5)]
+        for key, lease in [("plain", 30), ("leased", 5)]
     ]
     async with trio.open_nursery() as nursery:
         nursery.start_soon(ffscan.run_scanners, ffscan.Config(watched.url, scanners=scanners))

@@ -1,4 +1,4 @@
-"""`DeadlineScanner` without a lease on real servers: producers, wrong units and refusals."""
+"""`DeadlineScanner` on real servers: producers, wrong units and refusals."""
 
 import datetime
 import math
@@ -64,7 +64,7 @@ def test_no_handler_starts_where_the_removal_would_be_refused(new_server):
     report = run(server, deadlines(lambda ctx, item: calls.append(item)), cycles=3)["jobs"]
     assert calls == []
     assert isinstance(report.errors[0], ffscan.AccessError)
-    assert report.backlog == 1
+    assert report.unread == (0,)
 
 
 def test_the_partition_is_the_crc32_of_the_member():

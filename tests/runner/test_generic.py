@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ffscan
+from ffscan.deadlines import EntryResult, SortedSet, drain
 from ffscan.state import key_slot
 from tests.support.running import reports_of, run
 from tests.support.servers import fill
@@ -85,15 +86,20 @@ def test_nothing_is_skipped_while_others_change_the_set_behind_the_sweep(server,
     names, seen = [b"m%03d" % i for i in range(200)], []
     server.pipe([("DEL", "due"), *(("ZADD", "due", 5, name) for name in names)])
 
-    async def handler(ctx, item):
-        seen.append(item.member)
-        if len(seen) % 50 == 0:
+    class Failing:
+        name, interval, partitions = "jobs", 0.01, 1
+
+        async def scan_partition(self, ctx):
+            await drain(ctx, SortedSet(ctx.client, "due", unit_ms=1000), self)
+
+        async def act(self, entries):
+            seen.extend(entry.member for entry in entries)
             command, count = changes[len(seen) // 50 % len(changes)]
             added = [part for i in range(count) for part in (5, b"a%d.%d" % (len(seen), i))]
             server.call(command, "due", *(seen[:count] if command == "ZREM" else added))
-        raise ValueError
+            return [EntryResult.from_error(ValueError())] * len(entries)
 
-    run(server, deadlines(handler))
+    run(server, Failing())
     assert sorted(seen) == names
 
 

@@ -8,7 +8,7 @@ from ffscan.deadlines import Due, Entry, EntryResult, EntryStatus, Sweep
 
 ENTRY = Entry(1, b"a")
 STUCK = (EntryStatus.FAILED, EntryStatus.EARLY)
-ENDED = [status for status in EntryStatus if status is not EntryStatus.RUNNING]
+ENDED = list(EntryStatus)
 statuses = st.lists(st.sampled_from(ENDED), min_size=1, max_size=30)
 sizes = st.integers(1, 8)
 

@@ -83,16 +83,16 @@ def look(state, now):
 
 
 def claim(state, now, token, room):
-    claims, buried = [], 0
+    claims, buried = [], []
     for score, member in sorted((score, member) for member, score in state.scores.items()):
         record = state.records.get(member)
-        if score > now or len(claims) + buried == room or (record and record.is_leased(now)):
+        if score > now or len(claims + buried) == room or (record and record.is_leased(now)):
             continue
         if record is None or not state.is_parked(member):
             record = Record(None, 0, score, 0, 0)
         if record.attempts >= MAX_ATTEMPTS:
-            state = bury(state, member, LAPSED if record.owner else record.error)
-            buried += 1
+            buried.append((member, LAPSED if record.owner else record.error))
+            state = bury(state, *buried[-1])
             continue
         record = evolve(record, owner=token, attempts=record.attempts + 1)
         state = evolve(park(state, member, record, now + LEASE), dead=without(state.dead, member))
@@ -112,6 +112,8 @@ def update(state, now, member, token, verb, delay=0, error=""):
         return erase(state, member), APPLIED
     if verb == "done":
         return erase(zrem(state, member), member), APPLIED
+    if verb in ("at", "after"):
+        return erase(zadd(state, member, delay + (now if verb == "after" else 0)), member), APPLIED
     if verb == "release" and record.attempts == 1 and not delay:
         return erase(zadd(state, member, record.due), member), APPLIED
     if verb == "release":
