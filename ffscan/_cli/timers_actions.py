@@ -13,8 +13,9 @@ from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
 from ffscan._cli.timers_members import for_shell
 from ffscan._cli.timers_target import Target
+from ffscan._deadlines import eviction
 from ffscan._deadlines.overview import Overview, Size, Timer, TimerSet
-from ffscan._errors import ConfigError, NoDataError
+from ffscan._errors import ConfigError, NoDataError, ServerError
 from ffscan._io.client import Client
 from ffscan._tasks import open_nursery
 from ffscan._text import plural, printable
@@ -64,7 +65,7 @@ class Actions:
         parts = await _map(read, list(self._sizes), _SETS_AT_ONCE)
         dead = await self._dead_letters(None if every else top)
         screen = screens.combine(parts, dead, top, self._now_ms)
-        problems = screens.problems(screen)
+        problems = screens.problems(screen) + await self._eviction_risks()
         if as_json:
             await self._out.write(screens.screen_as_json(screen, problems).encode())
         else:
@@ -90,6 +91,8 @@ class Actions:
         return Status.UNCLEAN if is_stuck else Status.CLEAN
 
     async def add(self, after: float | None, at: datetime.datetime | None) -> Status:
+        if risks := await self._eviction_risks():
+            raise ServerError(f"{risks[0]} (here, with --allow-eviction)")
         found = await self._find()
         self._check_unit(sum(t.state == "held" for each in found.values() for t in each))
         due_ms = at.timestamp() * 1000 if at else self._now_ms + (after or 0) * 1000
@@ -181,6 +184,17 @@ class Actions:
                     if most and len(letters) >= most:
                         return [letters[name] for name in sorted(letters)[:most]]
         return [letters[name] for name in sorted(letters)]
+
+    async def _eviction_risks(self) -> list[str]:
+        """A sentence for each node that may evict the timers, unless that is allowed."""
+        if self._target.scanner.allow_eviction:
+            return []
+        risks = []
+        for key in {self._client.node_for(key): key for key in self._target.keys}.values():
+            replies = await self._client.batch([eviction.ASK], key=key)
+            if why := eviction.why_evictable(replies.node, replies.values[0]):
+                risks.append(why)
+        return risks
 
     def _with_dead_letters(self) -> list[TimerSet]:
         return [each for each, size in self._sizes.items() if size.dead]

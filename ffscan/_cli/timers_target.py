@@ -99,7 +99,7 @@ def find_target(
     if scanner.partitions is None:
         cure = "give --partitions" if config is None else "set partitions in the config file"
         raise ConfigError(f"the key contains {{partition}}; {cure}")
-    scanner = attrs.evolve(scanner, lease=scanner.lease or 30)
+    scanner = attrs.evolve(scanner, allow_eviction=allow_eviction or scanner.allow_eviction)
 
     if not (_has_password({"url": url}) or os.environ.get(PASSWORD_VARIABLE)):
         password_file = password_file or settings.get("password_file")

@@ -126,6 +126,17 @@ def test_nothing_is_written_in_a_unit_that_the_set_contradicts(server, words):
     assert "--unit" in result.stderr
 
 
+def test_a_server_that_may_evict_the_set_needs_the_flag_and_is_pointed_out(new_server):
+    server = new_server("--maxmemory", "100mb", "--maxmemory-policy", "allkeys-lru")
+    refused = timers("add", server, "--after", "1h", "m")
+    assert (refused.returncode, server.call("ZCARD", "due")) == (1, 0)
+    assert "--allow-eviction" in refused.stderr
+    assert timers("add", server, "--after", "1h", "m", "--allow-eviction").returncode == 0
+    shown = timers("show", server)
+    assert shown.returncode == 3
+    assert "allkeys-lru" in shown.stderr
+
+
 def test_members_that_are_printed_can_be_pasted_into_a_shell(server, tmp_path):
     members = [b"", b"a b", b"$(false)'", b"\xff\0\n", b'"q"', b"--all", b"redis://h", "é".encode()]
     server.pipe([("HSET", KEYS.dead, member, "1 E") for member in members])
