@@ -13,6 +13,7 @@ import termios
 import trio
 
 from ffscan._errors import Error
+from ffscan._tasks import run_in_thread
 
 _FD = 1
 
@@ -37,7 +38,7 @@ class Stdout:
     async def write(self, records: bytes) -> None:
         if records:
             async with self._lock:
-                await trio.to_thread.run_sync(self._write, records, abandon_on_cancel=True)
+                await run_in_thread(lambda: self._write(records))
 
     def taken(self) -> int:
         """How many of the bytes written are safe: not still in a pipe, which may be closed."""

@@ -9,6 +9,7 @@ import attrs
 import trio
 
 from ffscan import _checks
+from ffscan._awaiting import must_be_awaited
 from ffscan._deadlines import eviction
 from ffscan._deadlines.claims import Terms
 from ffscan._deadlines.dry_run import list_what_is_due
@@ -125,6 +126,7 @@ class DeadlineScanner:
         """
         return self._key_of(zlib.crc32(_as_member(member)) % self._partition_count())
 
+    @must_be_awaited
     async def schedule(
         self,
         client: Client,
@@ -166,6 +168,7 @@ class DeadlineScanner:
 
         await _within(timeout, client, file)
 
+    @must_be_awaited
     async def cancel(
         self, client: Client, member: bytes | str, *, timeout: float = PATIENCE
     ) -> bool:
@@ -197,6 +200,7 @@ class DeadlineScanner:
 
         return await _within(timeout, client, read)
 
+    @must_be_awaited
     async def revive(
         self, client: Client, member: bytes | str, *, timeout: float = PATIENCE
     ) -> bool:

@@ -43,7 +43,7 @@ def parse_list(reply: Any, length: int, node: str = "") -> list[Any]:
 
 def parse_time(reply: Any, node: str = "") -> int:
     """A reply to TIME, in milliseconds."""
-    match reply:
+    match expect(reply, list, node):
         case [bytes() as seconds, bytes() as microseconds]:
             return _milliseconds(seconds, microseconds, node)
     raise MalformedReplyError("a time that is not two strings", node)

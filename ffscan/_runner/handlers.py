@@ -169,7 +169,7 @@ class Call:
 
     def _stop_waiting(self, _: object) -> trio.lowlevel.Abort:
         self._caller = None
-        self._was_stopped = True
+        self.cancel()  # At once, or the handler could take another step after its lease has ended.
         return trio.lowlevel.Abort.SUCCEEDED
 
     async def stop(self) -> None:

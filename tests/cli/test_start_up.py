@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.running import cli
 
-COMMANDS = ["check", "delete", "demo", "expire", "run", "scan", "stats"]
+COMMANDS = ["check", "delete", "demo", "expire", "run", "scan", "stats", "timers"]
 TELLING = """
 import atexit, sys
 atexit.register(lambda: print(*sys.modules, file=sys.stderr))
@@ -51,7 +51,7 @@ def test_each_command_has_its_own_help(name):
     result = cli(name, "--help")
     assert result.returncode == 0
     assert result.stdout.startswith(f"Usage: ffscan {name} [OPTIONS]")
-    assert ("--password-file" in result.stdout) == (name != "demo")
+    assert ("--password-file" in result.stdout) == (name not in ("demo", "timers"))
 
 
 @pytest.mark.parametrize(

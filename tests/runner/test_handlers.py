@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import functools
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -199,3 +200,22 @@ def test_a_generator_is_no_handler():
 
     with pytest.raises(ffscan.ConfigError, match="without yield"):
         ffscan.KeyspaceScanner(name="keys", handler=generate)
+
+
+def test_a_handler_takes_no_further_step_once_its_lease_has_ended(server):
+    """The process pauses, and on waking finds that both the lease and the sleeps are over."""
+    steps = []
+
+    async def work(ctx, item):
+        if item.member == b"pause":
+            await trio.sleep(0.01)
+            time.sleep(0.7)
+        else:
+            await trio.sleep(0.3)
+            steps.append(item.member)
+
+    timers = ffscan.DeadlineScanner(name="t", key="due", unit="seconds", handler=work, lease=0.6)
+    for _ in range(3):  # Trio's order of tasks is random.
+        server.pipe([("FLUSHALL",), ("ZADD", "due", 1, "pause", 1, "sleep")])
+        trio.run(ffscan.run_scanners, ffscan.Config(server.url, scanners=[timers], cycles=1))
+    assert steps == []
