@@ -15,7 +15,7 @@ from ffscan._cli.timers_members import for_shell
 from ffscan._cli.timers_target import Target
 from ffscan._deadlines import eviction
 from ffscan._deadlines.overview import Overview, Size, Timer, TimerSet
-from ffscan._errors import ConfigError, NoDataError, ServerError
+from ffscan._errors import AccessError, ConfigError, NoDataError, ServerError
 from ffscan._io.client import Client
 from ffscan._tasks import open_nursery
 from ffscan._text import plural, printable
@@ -46,11 +46,12 @@ class Actions:
         """Measure the sorted sets. Raises `ConfigError` if there are more than the target says."""
         keys, unit_ms = target.keys, target.scanner.unit_ms
         beyond = target.key_of(len(keys))
-        if beyond not in keys and (await TimerSet(client, beyond, unit_ms).size()).exists:
-            raise ConfigError(
-                f"{printable(beyond)} has timers too, so there are more than "
-                f"{plural(len(keys), 'partition')}; give their real number"
-            )
+        with contextlib.suppress(AccessError):  # A user may be granted the real partitions alone.
+            if beyond not in keys and (await TimerSet(client, beyond, unit_ms).size()).exists:
+                raise ConfigError(
+                    f"{printable(beyond)} has timers too, so there are more than "
+                    f"{plural(len(keys), 'partition')}; give their real number"
+                )
         sets = [TimerSet(client, key, unit_ms) for key in keys]
         sizes = await _map(TimerSet.size, sets, _SETS_AT_ONCE)
         return cls(client, target, dict(zip(sets, sizes, strict=True)))

@@ -13,6 +13,7 @@ from ffscan._cli.timers_members import as_argument, for_shell, from_argument
 from ffscan._deadlines.lease_store import lease_keys
 from ffscan._deadlines.overview import TimerSet
 from tests.cli.shell import shell
+from tests.io.test_acl import user
 from tests.support.running import cli
 
 KEYS = lease_keys(b"due")
@@ -201,3 +202,13 @@ def test_bad_usage_names_its_cure(server, words, cure):
     assert result.returncode == 2
     assert cure in result.stderr
     assert "secret" not in result.stderr
+
+
+def test_the_least_acl_will_do_even_if_it_names_each_partition(server):
+    keys = "~due:0", "~due:1", "~ffscan:lease1:*"
+    url = user(server, "connect", "members", "lease", "resetkeys", *keys)
+    server.call("HSET", lease_keys(b"due:0").dead, "dead", "5 OSError: no mail")
+    for verb, *words in ("retry", "--all"), ("add", "--after", "1h", "a"), ("cancel", "dead"):
+        assert cli("timers", verb, url, *PARTED, "2", *words).returncode == 0
+    shown = cli("timers", "show", url, *PARTED, "2", "--format", "json")
+    assert [each["member"] for each in json.loads(shown.stdout)["next"]] == ["a"]
