@@ -34,7 +34,7 @@ CALLS = contextvars.ContextVar[Calls | None]("the calls of the handler at hand",
 
 
 def must_be_awaited(method: _Method) -> _Method:
-    """Mark an async method, so that a handler which calls it and does not await it has failed."""
+    """Mark an async function or method. A handler that calls it and never awaits it has failed."""
     return cast("_Method", _Watched(method))
 
 
@@ -43,7 +43,7 @@ class _Watched:
 
     def __init__(self, method: Callable[..., _Coroutine]) -> None:
         self.__wrapped__ = method
-        self.__doc__ = method.__doc__
+        functools.update_wrapper(self, method, updated=())
 
     # Tools that look into the class itself, such as `mock.create_autospec`, must find a function.
     @property  # type: ignore[misc]
@@ -54,7 +54,7 @@ class _Watched:
         return getattr(self.__wrapped__, name)
 
     def __call__(self, *args: Any, **options: Any) -> _Coroutine:
-        return self.__wrapped__(*args, **options)
+        return _note(self.__wrapped__, *args, **options)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         method = self.__wrapped__.__get__(instance, owner)

@@ -3,6 +3,7 @@
 from typing import TypedDict, Unpack
 
 from ffscan import _checks
+from ffscan._awaiting import must_be_awaited
 from ffscan._errors import ConfigError, TokenError
 from ffscan._io.client import PATIENCE, Client
 from ffscan._keyspace.cleaning import Changes, Cleaning, OnProgress
@@ -32,6 +33,7 @@ class Arguments(TypedDict, total=False):
     allow_non_covered_slots: bool
 
 
+@must_be_awaited
 async def delete_keys(client: Client, **arguments: Unpack[Arguments]) -> Changes:
     """Delete every selected key that exists from start to finish, and no key that is not selected.
 
@@ -64,6 +66,7 @@ async def delete_keys(client: Client, **arguments: Unpack[Arguments]) -> Changes
     return await _clean(client, Delete(), **arguments)
 
 
+@must_be_awaited
 async def expire_keys(
     client: Client,
     *,

@@ -4,6 +4,7 @@ Each call is carried to Trio, which runs on a thread of its own, so your loop is
 Everything that needs no event loop, such as `Config`, `Where` and the errors, is in `ffscan`.
 """
 
+from ffscan._awaiting import must_be_awaited
 from ffscan._keyspace import calls, stats
 from ffscan._scan import driver, members
 from ffscan.aio._client import Client, bridged, bridged_scan, connect
@@ -27,5 +28,5 @@ scan = bridged_scan(driver.scan)
 scan_members = bridged_scan(members.scan_members)
 scan_step = bridged(driver.scan_step)
 key_stats = bridged(stats.key_stats)
-delete_keys = bridged(calls.delete_keys)
-expire_keys = bridged(calls.expire_keys)
+delete_keys = must_be_awaited(bridged(calls.delete_keys))
+expire_keys = must_be_awaited(bridged(calls.expire_keys))

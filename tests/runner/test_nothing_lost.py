@@ -38,6 +38,14 @@ async def async_forgets(ctx, page):
     return [forgotten]
 
 
+def forgets_to_delete(ctx, page):
+    ffscan.delete_keys(ctx.client, match="key")
+
+
+def forgets_to_expire(ctx, page):
+    ffscan.aio.expire_keys(ctx.client, match="key", ttl=1)
+
+
 async def steps(ctx):
     yield await ctx.client.execute("SET", "done", 1)
 
@@ -51,6 +59,8 @@ async def returns_generator(ctx, page):
     [
         (plain_forgets, "called execute(...) and never awaited it"),
         (async_forgets, "called pipeline(...) and never awaited it"),
+        (forgets_to_delete, "called delete_keys(...) and never awaited it"),
+        (forgets_to_expire, "called expire_keys(...) and never awaited it"),
         (returns_generator, "remove the yield"),
         (lambda ctx, page: steps(ctx), "remove the yield"),
         (lambda ctx, page: ffscan.Again(after=1), "only a DeadlineScanner's"),
