@@ -17,7 +17,8 @@ from ffscan._deadlines.lease_store import NOT_OWNER, LeaseStore
 from ffscan._deadlines.workers import DueItem, Workers
 from ffscan._errors import ServerError
 from ffscan._runner.context import ScanContext
-from ffscan._tasks import back_off, open_nursery
+from ffscan._runner.handlers import Result
+from ffscan._tasks import back_off
 
 _LOOKS_PER_NODE = 256
 """At once. While a node does not know the script, each look carries a copy of it."""
@@ -188,27 +189,30 @@ class LeaseHolder:
 
     async def _handle_all(self, items: dict[Claim, DueItem], scope: trio.CancelScope) -> None:
         """What was claimed together is renewed together, and is lost together in a failover."""
-        with scope:
-            async with open_nursery() as nursery:
-                for claim, item in items.items():
-                    nursery.start_soon(self._handle, claim, item, scope, name="timer")
+        claims = {claim.member: claim for claim in items}
 
-    async def _handle(self, claim: Claim, item: DueItem, scope: trio.CancelScope) -> None:
-        ending: Ending = None
-        try:
-            if not self._ctx.stopping and trio.current_time() < scope.deadline:
-                ending = await self._workers.call(self._ctx, item) or ""
-        except Exception as error:
-            ending = error
-        finally:
-            self._workers.release(1)
-            del self._held.running[claim]
-            if trio.current_time() < scope.deadline:
-                self._conclude(claim, ending)
-            else:
-                self._lose(claim)
-            if self._news:
-                self._news.unpark_all()
+        def on_result(item: DueItem, result: Result) -> None:
+            self._finish(claims[item.member], "" if result is None else result)
+
+        def on_cancel(item: DueItem) -> None:
+            self._finish(claims[item.member], None)
+
+        if self._ctx.stopping or trio.current_time() >= scope.deadline:
+            for claim in items:
+                self._finish(claim, None)
+            return
+        with scope:
+            await self._workers.call(self._ctx, items.values(), on_result, on_cancel)
+
+    def _finish(self, claim: Claim, ending: Ending) -> None:
+        self._workers.release(1)
+        scope = self._held.running.pop(claim)
+        if trio.current_time() < scope.deadline:
+            self._conclude(claim, ending)
+        else:
+            self._lose(claim)
+        if self._news:
+            self._news.unpark_all()
 
     def _conclude(self, claim: Claim, ending: Ending) -> None:
         still_runs = self._still_runs(claim.member)

@@ -1,15 +1,13 @@
 """The handlers of one scanner: how many run at once, how fast they start, and whose turn it is."""
 
-import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import attrs
 import trio
 
-from ffscan._runner.again import Again
 from ffscan._runner.context import ScanContext
-from ffscan._runner.handlers import call_handler
+from ffscan._runner.handlers import Batch, Result
 
 
 @attrs.frozen
@@ -87,12 +85,22 @@ class Workers:
         if self._rate_limit:
             self._rate_limit.give_back(count)
 
-    def call(self, ctx: ScanContext, item: DueItem) -> Awaitable[str | Again | None]:
-        """Call the handler in a reserved place. Await the result at once."""
-        name = item.key, item.member
-        self.running.add(name)
-        on_end = functools.partial(self.running.discard, name)
-        return call_handler(self._handler, ctx, item, self._timeout, on_end=on_end)
+    async def call(
+        self,
+        ctx: ScanContext,
+        items: Collection[DueItem],
+        on_result: Callable[[DueItem, Result], object],
+        on_cancel: Callable[[DueItem], object],
+    ) -> None:
+        """Call the handler with each item, in places that are reserved."""
+        self.running.update((item.key, item.member) for item in items)
+        batch = Batch(
+            ctx, self._timeout, on_result=on_result, on_cancel=on_cancel, on_end=self._note_end
+        )
+        await batch.call(self._handler, items)
+
+    def _note_end(self, item: DueItem) -> None:
+        self.running.discard((item.key, item.member))
 
     def release(self, count: int) -> None:
         """Free places, for whoever is next in line."""

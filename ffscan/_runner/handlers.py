@@ -6,8 +6,8 @@ it is blocked in a thread or ignores its cancellation.
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
 
 import trio
 
@@ -17,10 +17,14 @@ from ffscan._errors import ConfigError
 from ffscan._runner.again import Again
 from ffscan._runner.context import ScanContext, handlers_of
 from ffscan._runner.failures import as_failure
+from ffscan._runner.hosting import Handlers
 from ffscan._runner.wrong_loop import needs_asyncio, needs_trio
 from ffscan._tasks import run_in_thread
 
 T = TypeVar("T")
+
+Result = str | Again | Exception | None
+"""The text or the `Again` that a handler has returned, if any, or why it has failed."""
 
 _UNWIND = 0.2
 """Seconds that a cancelled handler has to end, before it is left behind."""
@@ -48,58 +52,135 @@ async def call_handler(
     moment is left behind. `on_end` is called exactly once, when it has really ended or the run is
     over, and must not raise.
     """
-    call = Call(on_end)
-    call.start(handler, ctx, item)
-    try:
-        with trio.CancelScope(deadline=trio.current_time() + seconds):
-            await call.wait()
-    finally:
-        await call.stop()
-    failure = call.failure(seconds)
-    if failure is not None:
-        raise failure
-    return call.outcome
+    results: list[Result] = []
+    batch = Batch[T](
+        ctx,
+        seconds,
+        on_result=lambda _, result: results.append(result),
+        on_end=lambda _: on_end() if on_end else None,
+    )
+    await batch.call(handler, [item])
+    [result] = results
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
-class Call:
-    """One call of a handler. It is made for every item, so it parks its caller by hand."""
+class Batch(Generic[T]):
+    """Calls of a handler that start together, and so share one waiting task and one timeout.
 
-    outcome: str | Again | None = None
-    error: BaseException | None = None
+    Each is as `call_handler` describes. As soon as its handler has ended or is left behind, an
+    item goes to `on_result`, or to `on_cancel` if the batch was cancelled first. No callback may
+    raise.
+    """
+
+    def __init__(
+        self,
+        ctx: ScanContext,
+        seconds: float,
+        *,
+        on_result: Callable[[T, Result], object],
+        on_cancel: Callable[[T], object] = lambda _: None,
+        on_end: Callable[[T], object],
+    ) -> None:
+        self._ctx = ctx
+        self._handlers = handlers_of(ctx)
+        self._seconds = seconds
+        self._on_result = on_result
+        self._on_cancel = on_cancel
+        self._on_end = on_end
+        self._timeout = trio.move_on_after(seconds)
+        self._awaited: dict[_Call, T] = {}
+        self._caller: trio.lowlevel.Task | None = None
+        self._was_stopped = False
+        self._has_timed_out = False
+        self._error: BaseException | None = None
+
+    async def call(self, handler: Callable[..., Any], items: Iterable[T]) -> None:
+        """Call the handler with all items at once, and wait until each has been reported."""
+        assert self._handlers.nursery is not None
+        for item in items:
+            call = _Call(self._handlers)
+            self._handlers.nursery.start_soon(self._run, call, handler, item, name="handler")
+            self._awaited[call] = item
+        try:
+            with self._timeout:
+                await self._wait()
+        finally:
+            if self._awaited:
+                with trio.move_on_after(_UNWIND, shield=True):
+                    await self._wait()
+            for call in list(self._awaited):
+                self._handlers.left_behind += 1
+                self._report(call, None)
+        if self._error is not None:
+            raise self._error
+
+    async def _run(self, call: "_Call", handler: Callable[..., Any], item: T) -> None:
+        """The handler's task. An error that escaped from it would end all other handlers."""
+        await call.run(handler, self._ctx, item)
+        self._on_end(item)
+        if call not in self._awaited:
+            self._handlers.left_behind -= 1
+            return
+        try:
+            result = None if self._was_stopped else call.result()
+        except BaseException as error:  # Such as Ctrl-C, which is the caller's to raise.
+            result, self._error = None, error
+            self._stop()
+            self._wake()
+        self._report(call, result)
+        if not self._awaited:
+            self._wake()
+
+    def _report(self, call: "_Call", result: Result) -> None:
+        item = self._awaited.pop(call)
+        if self._has_timed_out:
+            self._on_result(item, call.timeout_error(self._seconds))
+        elif self._was_stopped:
+            self._on_cancel(item)
+        else:
+            self._on_result(item, result)
+
+    async def _wait(self) -> None:
+        """Park by hand, so that once this is cancelled, no handler takes another step."""
+        if self._awaited:
+            self._caller = trio.lowlevel.current_task()
+            await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
+
+    def _wake(self) -> None:
+        caller, self._caller = self._caller, None
+        if caller is not None:
+            trio.lowlevel.reschedule(caller)
+
+    def _stop_waiting(self, _: object) -> trio.lowlevel.Abort:
+        self._caller = None
+        self._stop()
+        return trio.lowlevel.Abort.SUCCEEDED
+
+    def _stop(self) -> None:
+        if not self._was_stopped:
+            self._was_stopped = True
+            self._has_timed_out = trio.current_time() >= self._timeout.deadline
+            for call in self._awaited:
+                call.scope.cancel()
+
+
+class _Call:
+    """One call of a handler, on whichever loop or thread it needs."""
+
+    _outcome: str | Again | None = None
+    _error: BaseException | None = None
     _has_begun = False
-    _has_ended = False
-    _was_stopped = False
-    _is_left_behind = False
-    _caller: trio.lowlevel.Task | None = None
     _seat: "_Seat | None" = None
 
-    def __init__(self, on_end: Callable[[], object] | None) -> None:
-        self._on_end = on_end
+    def __init__(self, handlers: Handlers) -> None:
         self.scope = trio.CancelScope()
+        self._handlers = handlers
         self._calls = Calls()
 
-    def start(self, handler: Callable[..., Any], ctx: ScanContext, item: object) -> None:
-        self._handlers = handlers_of(ctx)
-        assert self._handlers.nursery is not None
-        self._handlers.nursery.start_soon(self._run, handler, ctx, item, name="handler")
-
-    def failure(self, seconds: float) -> Exception | None:
-        """Why it failed, given that only its timeout of `seconds` can have stopped it."""
-        if not self._was_stopped:
-            return None if self.error is None else as_failure(self.error)
-        if self._has_begun:
-            return TimeoutError(f"the handler took longer than handler_timeout ({seconds:g} s)")
-        return SetupError(
-            f"the handler could not begin within handler_timeout ({seconds:g} s); let the process "
-            "start more threads, or see that its event loop is running and not blocked"
-        )
-
-    def cancel(self) -> None:
-        self._was_stopped = True
-        self.scope.cancel()
-
-    async def _run(self, handler: Callable[..., Any], ctx: ScanContext, item: object) -> None:
-        """The handler's task. An error that escaped from it would end all other handlers."""
+    async def run(self, handler: Callable[..., Any], ctx: ScanContext, item: object) -> None:
+        """Return once the handler has really ended, or the run is over. It never raises."""
         CALLS.set(self._calls)
         try:
             with self.scope:
@@ -108,19 +189,22 @@ class Call:
                 result = await self._result_of(handler, ctx, item)
                 await _require_work(result, self._calls)
                 if isinstance(result, str | Again):
-                    self.outcome = result
+                    self._outcome = result
             if self._seat and self._seat.is_taken:
                 await self._seat.wait_until_free()
         except BaseException as error:
-            self.error = error
-        self._has_ended = True
-        if self._caller is not None:
-            trio.lowlevel.reschedule(self._caller)
-        if self._is_left_behind:
-            self._handlers.left_behind -= 1
-        on_end, self._on_end = self._on_end, None  # Keeping it would make a reference cycle.
-        if on_end is not None:
-            on_end()
+            self._error = error
+
+    def result(self) -> Result:
+        return self._outcome if self._error is None else as_failure(self._error)
+
+    def timeout_error(self, seconds: float) -> Exception:
+        if self._has_begun:
+            return TimeoutError(f"the handler took longer than handler_timeout ({seconds:g} s)")
+        return SetupError(
+            f"the handler could not begin within handler_timeout ({seconds:g} s); let the process "
+            "start more threads, or see that its event loop is running and not blocked"
+        )
 
     async def _result_of(self, handler: Callable[..., Any], ctx: ScanContext, item: object) -> Any:
         loop = self._handlers.other_loop
@@ -162,26 +246,6 @@ class Call:
         except trio.Cancelled as cancellation:
             self._calls.cancellation = cancellation
             raise
-
-    async def wait(self) -> None:
-        self._caller = trio.lowlevel.current_task()
-        await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
-
-    def _stop_waiting(self, _: object) -> trio.lowlevel.Abort:
-        self._caller = None
-        self.cancel()  # At once, or the handler could take another step after its lease has ended.
-        return trio.lowlevel.Abort.SUCCEEDED
-
-    async def stop(self) -> None:
-        """Cancel the handler, and leave it behind if it does not end."""
-        if self._has_ended:
-            return
-        self.cancel()
-        with trio.move_on_after(_UNWIND, shield=True):
-            await self.wait()
-        if not self._has_ended:
-            self._is_left_behind = True
-            self._handlers.left_behind += 1
 
 
 class _Seat:

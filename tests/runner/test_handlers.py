@@ -11,7 +11,7 @@ import pytest
 import trio
 
 import ffscan
-from ffscan._runner.handlers import SetupError, call_handler
+from ffscan._runner.handlers import Batch, SetupError, call_handler
 from ffscan._runner.loop import Run, run_all
 from ffscan.testing import SimulatedCluster, open_context
 from tests.runner.serverless import scanner
@@ -155,6 +155,45 @@ async def test_a_plain_handler_that_was_left_behind_sends_nothing_and_is_seen_to
         release.set()
         await ended.wait()
     assert not cluster.keys
+
+
+async def test_no_item_of_a_batch_waits_for_another(autojump_clock):
+    async def work(ctx, item):
+        with trio.CancelScope(shield=item == "stuck"):
+            await trio.sleep(1 if item in ("quick", "failing") else 9)
+        if item == "failing":
+            raise ValueError
+        return item
+
+    def note(item, result):
+        results[item] = type(result), round(trio.current_time() - start, 1)
+
+    results, ended = {}, []
+    async with SimulatedCluster().connect() as client, open_context(client) as ctx:
+        start = trio.current_time()
+        batch = Batch(ctx, 5, on_result=note, on_end=ended.append)
+        await batch.call(work, ["quick", "failing", "slow", "stuck"])
+        assert "stuck" not in ended
+    assert results == {
+        "quick": (str, 1),
+        "failing": (ValueError, 1),
+        "slow": (TimeoutError, 5),
+        "stuck": (TimeoutError, 5.2),
+    }
+
+
+async def test_ctrl_c_in_one_handler_cancels_its_batch_and_reaches_the_caller():
+    async def work(ctx, item):
+        if item == "interrupted":
+            raise KeyboardInterrupt
+        await trio.sleep_forever()
+
+    cancelled = []
+    async with SimulatedCluster().connect() as client, open_context(client) as ctx:
+        batch = Batch(ctx, 5, on_result=mock.Mock(), on_cancel=cancelled.append, on_end=mock.Mock())
+        with pytest.raises(KeyboardInterrupt):
+            await batch.call(work, ["interrupted", "other"])
+    assert sorted(cancelled) == ["interrupted", "other"]
 
 
 async def test_a_call_that_is_given_to_another_task_is_not_taken_for_forgotten(nursery):
