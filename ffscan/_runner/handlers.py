@@ -28,6 +28,10 @@ Result = str | Again | Exception | None
 
 _UNWIND = 0.2
 """Seconds that a cancelled handler has to end, before it is left behind."""
+_USES_ASYNCIO = (
+    'the handler uses asyncio, but was run on Trio; put event_loop = "asyncio" at the top of the '
+    "config file, or in a program, call ffscan.aio.run_scanners"
+)
 
 
 class SetupError(ConfigError):
@@ -228,10 +232,7 @@ class _Call:
             return await _await_all(begin, self._calls)
         except Exception as error:
             if not loop and needs_asyncio(error):
-                raise SetupError(
-                    'the handler uses asyncio, but was run on Trio; put event_loop = "asyncio" at '
-                    "the top of the config file, or in a program, call ffscan.aio.run_scanners"
-                ) from error
+                raise SetupError(_USES_ASYNCIO) from error
             if loop and needs_trio(error):
                 raise SetupError(
                     "the handler uses Trio, but was run on asyncio; take event_loop out of the "
@@ -245,6 +246,10 @@ class _Call:
             return await run_in_thread(begin, self._seat)
         except trio.Cancelled as cancellation:
             self._calls.cancellation = cancellation
+            raise
+        except Exception as error:
+            if not self._handlers.other_loop and needs_trio(error):  # It has called asyncio.run.
+                raise SetupError(_USES_ASYNCIO) from error
             raise
 
 
@@ -285,6 +290,8 @@ async def _require_work(result: object, calls: Calls) -> None:
             "the handler returned a generator, and so did no work; "
             "remove the yield, or loop over the generator in the handler"
         )
+    if result is Again:
+        raise ConfigError("the handler returned Again with no time; return Again(after=seconds)")
     if not calls.unawaited():
         return
     for _ in range(2):  # A call that was given to a new task begins within Trio's next round.

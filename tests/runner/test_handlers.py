@@ -15,6 +15,7 @@ from ffscan._runner.handlers import Batch, SetupError, call_handler
 from ffscan._runner.loop import Run, run_all
 from ffscan.testing import SimulatedCluster, open_context
 from tests.runner.serverless import scanner
+from tests.support.running import run
 
 
 async def calling(handler, seconds=5, items=("item",), on_report=None):
@@ -258,3 +259,18 @@ def test_a_handler_takes_no_further_step_once_its_lease_has_ended(server):
         server.pipe([("FLUSHALL",), ("ZADD", "due", 1, "pause", 1, "sleep")])
         trio.run(ffscan.run_scanners, ffscan.Config(server.url, scanners=[timers], cycles=1))
     assert steps == []
+
+
+@pytest.mark.parametrize(
+    ("handler", "cure"),
+    [
+        (lambda ctx, item: ffscan.Again, "Again(after=seconds)"),
+        (lambda ctx, item: asyncio.run(ctx.client.execute("PING")), "event_loop"),
+    ],
+)
+def test_a_slip_in_a_plain_handler_keeps_its_timer_and_shows_the_cure(
+    server, caplog, handler, cure
+):
+    server.call("ZADD", "due", 1, "a")
+    run(server, ffscan.DeadlineScanner(name="due", key="due", unit="seconds", handler=handler))
+    assert (server.call("ZCARD", "due"), cure in caplog.text) == (1, True)
