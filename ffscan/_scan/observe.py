@@ -28,6 +28,7 @@ from ffscan.state import (
     SlotsRead,
     Survey,
     Surveyed,
+    Topology,
 )
 from ffscan.state._calm import Calm
 from ffscan.state._cursors import wants_sample
@@ -39,12 +40,25 @@ _LONGEST_RUN = 0.1
 """Seconds. After a run of pages that took longer, runs shrink: surveys wait for the connection."""
 
 
+async def survey(client: Client) -> Topology:
+    """A whole survey, with the nodes that were absent. Raises `ServerError` if there is none."""
+    discovery = internals(client).discovery
+    view = await discovery.survey()
+    topology = view.topology
+    if needs_second_round(topology):
+        view = await discovery.survey()
+        topology = view.topology.after(topology)
+    absent = [absence_of(each.peer, each.error) for each in view.absent.values()]
+    return attrs.evolve(topology, absent=absent)
+
+
 class Observer:
     """Answers the requests of one scan."""
 
     def __init__(
         self, client: Client, wanted: KeyFilter, options: Options, notices: Notices
     ) -> None:
+        self._client = client
         self._nodes, self._discovery = internals(client).nodes, internals(client).discovery
         internals(client).router.lender = self._nodes
         self._gauge = internals(client).router.gauge
@@ -115,15 +129,9 @@ class Observer:
 
     async def _survey(self, request: Survey) -> Surveyed:
         started = trio.current_time()
-        view = await self._discovery.survey()
-        topology = view.topology
-        if needs_second_round(topology):
-            view = await self._discovery.survey()
-            topology = view.topology.after(topology)
+        topology = await survey(self._client)
         self._node_count = max(1, len(topology.nodes))
-        absent = [absence_of(each.peer, each.error) for each in view.absent.values()]
-        took = trio.current_time() - started
-        return Surveyed(request, attrs.evolve(topology, absent=absent), took)
+        return Surveyed(request, topology, trio.current_time() - started)
 
     async def _scan_replica(self, request: ScanPage, replica: Node) -> PageScanned:
         nodes, primary = self._nodes, request.node.address
