@@ -58,9 +58,9 @@ def lowest(session):
 
 @nox.session
 def faults(session):
-    """The fault matrix on Valkey and on Redis 6.2, 7.0 and 8, and then the soaks."""
+    """The fault matrix on Valkey and on Redis 6.2, 7.0, 7.2, 7.4 and 8, and then the soaks."""
     install(session, "test")
-    for kind in "valkey", "redis6", "redis7", "redis8":
+    for kind in "valkey", "redis6", "redis7", "redis72", "redis74", "redis8":
         session.run("pytest", "-q", *WORKERS, "tests/faults", env={"FFSCAN_TEST_SERVER": kind})
     session.run("pytest", "-q", "-m", "soak", "--numprocesses=2")
 

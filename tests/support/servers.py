@@ -19,6 +19,8 @@ KINDS = {
     "valkey": "valkey-server",
     "redis6": "redis-server=6.2",
     "redis7": "redis-server=7.0",
+    "redis72": "redis-server=7.2",
+    "redis74": "redis-server=7.4",
     "redis8": "redis-server=8",
 }
 KIND = os.environ.get("FFSCAN_TEST_SERVER", "valkey")
