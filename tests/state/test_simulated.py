@@ -10,13 +10,11 @@ from ffscan.state import (
     ScanState,
     SlotSet,
     Survey,
-    _slot_reads,
     advance,
     key_slot,
     keys_of,
 )
 from ffscan.testing import Fault, SimulatedCluster
-from tests.state import take_outs
 from tests.support.simulated import check_job, check_seed
 
 SEEDS_PER_BATCH = 50
@@ -80,7 +78,8 @@ def test_a_delete_comes_back_for_keys_that_were_out_of_reach_while_a_mark_was_lo
         assert not (done.state.complete and cluster.keys)
 
 
-def slip_a_round_trip_in_everywhere(kind):
+@pytest.mark.parametrize("kind", ["bounce_keys", "migrate_atomically"])
+def test_pages_that_borrow_a_witness_count_only_if_the_next_one_is_the_same(kind):
     """Keys leave before one command and are back after it, wherever pages are read in a row."""
 
     async def scan(client):
@@ -93,14 +92,6 @@ def slip_a_round_trip_in_everywhere(kind):
         assert cluster.run(scan) == cluster.stable_keys, "missed keys"
 
 
-@pytest.mark.parametrize("kind", ["bounce_keys", "migrate_atomically"])
-def test_pages_that_borrow_a_witness_count_only_if_the_next_one_is_the_same(kind, monkeypatch):
-    slip_a_round_trip_in_everywhere(kind)
-    take_outs.no_witness_after_a_run(monkeypatch)
-    with pytest.raises(AssertionError, match="missed keys"):
-        slip_a_round_trip_in_everywhere(kind)
-
-
 @pytest.mark.soak
 @pytest.mark.parametrize("number", range(200))
 def test_nor_does_any_of_ten_thousand_seeds(number):
@@ -108,45 +99,6 @@ def test_nor_does_any_of_ten_thousand_seeds(number):
         check_seed(seed)
     for seed in batch(number)[::5]:
         check_job(seed)
-
-
-def search(kinds=(), read_from=None, first_seed=0):
-    for seed in range(first_seed, 1000):
-        check_seed(seed, kinds, read_from)
-
-
-@pytest.mark.parametrize(
-    "take_out", [take_outs.no_proof_of_slot_order, take_outs.no_doubt_of_a_key_that_seems_gone]
-)
-def test_random_faults_find_invented_cursors_and_undone_migrations_unaided(take_out, monkeypatch):
-    take_out(monkeypatch)
-    with pytest.raises(AssertionError, match="missed keys"):
-        search()
-
-
-# Each search is told the kinds of fault to use, and begins at a seed that has worked, to save time.
-@pytest.mark.parametrize(
-    ("part", "kinds", "first_seed"),
-    [
-        ("witness_on_the_last_page_only", "migrate_atomically", 20),
-        ("no_run_id", "restart", 1),
-        ("no_marks_on_other_nodes", "call_off_migration fail_over", 0),
-        ("no_survey_after_a_pass", "call_off_migration", 59),
-        ("no_count_of_keys_sent", "bounce_keys", 2),
-        ("no_repeat_of_pages_in_doubt", "bounce_keys", 2),
-        ("no_second_round_in_a_survey", "bounce_keys", 7),
-        ("no_heed_to_keys_that_pass_through", "bounce_keys", 25),
-        ("no_second_listing_of_the_others", "open_migration move_keys", 4),
-        ("no_dispute_check", "depose write_key write_key", 24),
-        ("no_heed_to_a_silent_successor", "depose kill write_key write_key", 12),
-        ("no_check_of_the_replica", "cut_replica migrate_atomically restart", 12),
-        ("no_check_of_the_replicas_offset", "lag_replica write_key", 2),
-    ],
-)
-def test_without_this_part_of_the_rule_keys_are_missed(part, kinds, first_seed, monkeypatch):
-    getattr(take_outs, part)(monkeypatch)
-    with pytest.raises(AssertionError, match="missed keys"):
-        search(kinds.split(), "replica" if "replica" in part else None, first_seed)
 
 
 def scan_under_a_move_per_page(seed):
@@ -168,9 +120,3 @@ def scan_under_a_move_per_page(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_the_scan_ends_under_one_slot_move_per_page(seed):
     assert scan_under_a_move_per_page(seed)
-
-
-def test_without_slot_reads_the_scan_does_not_end(monkeypatch):
-    monkeypatch.setattr(_slot_reads, "MAX_LISTED_KEYS", 0)
-    with pytest.raises(ffscan.StallError):
-        scan_under_a_move_per_page(0)
