@@ -40,6 +40,8 @@ _LASTING = {
 RETRYABLE = frozenset({UNREACHABLE, *_PASSING})
 """Codes of refusals that tend to go away. They prove that nothing ran, except from a script."""
 
+_WRAPPERS = (redis.ConnectionError, redis.TimeoutError)
+"""What redis-py raises in place of a socket's error, which tells the cause better."""
 _CERTIFICATE_CURES = {
     "mismatch": "set ssl_server_name to a name in it",
     "expired": "renew it",
@@ -184,6 +186,8 @@ def from_exception(node: str, error: Exception, endpoint: Endpoint, *, sent: boo
     """
     if isinstance(error, Error):
         return error
+    while type(error) in _WRAPPERS and isinstance(error.__context__, Exception):
+        error = error.__context__
     code = LOST if sent else UNREACHABLE
     if refusal := _refusal(error, endpoint):
         who = f"the sentinel {node}" if endpoint.credentials.are_for_sentinels else node

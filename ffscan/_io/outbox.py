@@ -131,7 +131,7 @@ class Outbox:
             # Those behind would only wait out the same timeout, one flush after another.
             self._fail_queue(error)
             return
-        except ServerError as error:  # A reply was too large. The node is well.
+        except ServerError as error:  # It has refused CLIENT NO-TOUCH OFF. The node is well.
             self._fail(requests, error)
             return
         except BaseException:

@@ -16,15 +16,13 @@ import trio
 from ffscan._errors import Error, NodeError
 from ffscan._io import faults
 from ffscan._io.connection import Link, Transport
-from ffscan._io.endpoint import Endpoint, split_address
-from ffscan._io.limits import SizeLimit
-from ffscan._io.login import log_in
+from ffscan._io.dialling import Line, line_to
+from ffscan._io.endpoint import Endpoint
 from ffscan._tasks import Owner, acquire, in_thread
 from ffscan.state._topology import SOCKET_MARK
 
 T = TypeVar("T")
 
-_CONNECT_TIMEOUT = 3.0
 _SLOWEST = 1 << 16
 """Bytes a second. A reply has the timeout, and as long again as its bytes take at this rate."""
 _IDLE = 0.05
@@ -63,10 +61,10 @@ class SocketConnection:
 
 
 class SocketLink(Link):
-    """A socket that another thread can interrupt at any stage.
+    """A redis-py connection that another thread can interrupt, once it has been dialled.
 
-    redis-py logs in. Replies are read with hiredis alone, which is faster and keeps in
-    step with the server after any error reply.
+    Replies are read in bulk with hiredis, which is faster than `read_response` and keeps in step
+    with the server after any error reply.
     """
 
     def __init__(self, endpoint: Endpoint, address: str) -> None:
@@ -77,7 +75,7 @@ class SocketLink(Link):
         self._replies = hiredis.Reader(
             replyError=functools.partial(faults.from_reply, address), notEnoughData=...
         )
-        self._stream: socket.socket | None = None
+        self._line: Line | None = None
         self._last_used = time.monotonic()
         self._guard = threading.Lock()  # for the three below
         self._duplicate: socket.socket | None = None
@@ -103,8 +101,8 @@ class SocketLink(Link):
                 with contextlib.suppress(OSError):
                     self._duplicate.shutdown(socket.SHUT_RDWR)
                 self._duplicate.close()
-            if self._stream and not self._working:
-                self._stream.close()
+            if self._line and not self._working:
+                self._line.disconnect()  # type: ignore[no-untyped-call]
 
     def exchange(self, packed: bytes, count: int) -> list[Any]:
         """Send packed commands and read `count` replies. An error reply is returned, not raised."""
@@ -114,10 +112,12 @@ class SocketLink(Link):
         with self._guard:
             self._working = True
         try:
-            stream = self._stream or self._log_in()
+            if self._hung_up:  # redis-py would connect again, perhaps to another process.
+                raise ConnectionAbortedError
+            line = self._line or self._log_in()
             sent = True
-            stream.sendall(packed)
-            values = self._read(stream, count)
+            line.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]
+            values = self._read(line.stream, count)
             answered = True
             return values
         except (OSError, UnicodeError, redis.RedisError, hiredis.HiredisError) as error:
@@ -132,12 +132,10 @@ class SocketLink(Link):
 
     def _read(self, stream: socket.socket, count: int) -> list[Any]:
         values: list[Any] = []
-        size_limit = SizeLimit(self.address)
         timeout = self._endpoint.timeout
         deadline = time.monotonic() + timeout
         data = _receive(stream)
         while data:
-            size_limit.admit(data)
             replies = self._parse(data)
             values += replies
             if len(values) > count or (len(values) == count and self._replies.has_data()):
@@ -161,53 +159,23 @@ class SocketLink(Link):
         self._replies.feed(data)
         try:
             return list(iter(self._replies.gets, ...))
-        except (TypeError, ValueError):  # such as a map with a list for a key
+        except (TypeError, ValueError, MemoryError):  # such as a map with a list for a key
             raise hiredis.ProtocolError("no Python value") from None
 
-    def _log_in(self) -> socket.socket:
-        stream = self._stream = self._connect()
-        log_in(self._endpoint, send=stream.sendall, receive=lambda: self._read(stream, 1)[0])
-        return stream
-
-    def _connect(self) -> socket.socket:
-        endpoint = self._endpoint
-        if self.address.startswith("/"):
-            stream = self._dial([(socket.AF_UNIX, self.address)])
-        else:
-            host, port = split_address(self.address)
-            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            stream = self._dial([(family, target) for family, *_, target in found])
-            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            if endpoint.tls:
-                with stream:
-                    name = endpoint.server_name or host
-                    stream = endpoint.tls.wrap_socket(stream, server_hostname=name)
-        stream.settimeout(endpoint.timeout)
-        return stream
-
-    def _dial(self, targets: list[tuple[socket.AddressFamily, Any]]) -> socket.socket:
-        (family, target), *others = targets
+    def _log_in(self) -> Line:
+        line = self._line = line_to(self._endpoint, self.address, self._keep_duplicate)
         try:
-            with contextlib.ExitStack() as unless_connected:
-                stream = unless_connected.enter_context(socket.socket(family))
-                self._keep_duplicate(stream)
-                stream.settimeout(min(_CONNECT_TIMEOUT, self._endpoint.timeout))
-                stream.connect(target)
-                unless_connected.pop_all()
-        except OSError:
-            if others:
-                return self._dial(others)
-            raise
-        return stream
+            line.connect()  # type: ignore[no-untyped-call]
+        except (redis.InvalidResponse, TypeError):
+            raise hiredis.ProtocolError("no reply to a login") from None
+        return line
 
     def _keep_duplicate(self, stream: socket.socket) -> None:
         """Keep a second descriptor: shutting it down wakes this thread, where closing would not."""
         with self._guard:
             if self._hung_up:
+                stream.close()
                 raise ConnectionAbortedError
-            if self._duplicate:
-                self._duplicate.close()
             self._duplicate = stream.dup()
             self._duplicate.setblocking(False)
 

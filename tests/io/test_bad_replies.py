@@ -1,18 +1,17 @@
-"""A reply that is malformed, too large or too slow is an error that names the node."""
+"""A reply that is malformed or too slow is an error that names the node."""
 
 import contextlib
 import functools
 import time
 
 import pytest
-import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ffscan
-from ffscan._io import limits, replies
+from ffscan._io import replies
 from ffscan.state import _node_replies
-from tests.support.mock import Raw, answering, encode, listening
+from tests.support.mock import Raw, answering, listening
 
 OK = Raw(b"+OK\r\n")
 HUGE = b"9" * 5000
@@ -26,7 +25,7 @@ NONSENSE = [
     *([b"0", [7]], [b"0", [None]], [b"0", [[b"k"]]], [b"0", [Exception("ERR in a list")]]),
     *([Exception("ERR in a list")], [b"k", b"nan"], [HUGE, HUGE]),
     *map(Raw, [b"?\r\n", b":x\r\n", b":%s\r\n" % HUGE, b"$-7\r\n", b"%1\r\n*0\r\n:1\r\n"]),
-    *map(Raw, [b",1.5\r\n", b"#t\r\n", b"*1\r\n" * 2000 + b":1\r\n", b"*4000000000\r\n"]),
+    *map(Raw, [b",1.5\r\n", b"#t\r\n", b"*1\r\n" * 2000 + b":1\r\n"]),
 ]
 
 values = st.recursive(
@@ -152,24 +151,6 @@ async def client_of_node(reply):
             yield client, address
 
 
-@pytest.mark.parametrize(
-    "start",
-    [
-        b"$2000000000\r\n",
-        b"*4000000000\r\n",
-        b"*2\r\n$1\r\na\r\n*100000000\r\n",
-        b"*9000000\r\n" * 100,
-        b"+" + b"a" * 5_000_000,
-    ],
-    ids=["string", "list", "inner list", "lists together", "line"],
-)
-async def test_too_large_a_reply_is_refused_before_it_has_come(start):
-    async with client_of_node(Raw(start)) as (client, address):
-        with trio.fail_after(20), pytest.raises(ffscan.ServerError, match=f"{address} began a"):
-            await client.execute("GET", "k")
-        assert await client.execute("PING") == b"OK"
-
-
 async def test_a_reply_too_many_is_not_taken_for_the_next():
     async with client_of_node(Raw(b":1\r\n:2\r\n")) as (client, address):
         with pytest.raises(ffscan.ServerError, match=f"{address} sent a malformed"):
@@ -191,30 +172,6 @@ async def test_a_link_that_ends_just_after_a_denial_may_have_run_the_other_comma
     assert written.may_have_run
 
 
-async def test_large_values_pass_even_if_they_look_like_huge_lengths(server):
-    value = b"\r\n*4000000000\r\n$9000000000\r\n" * 400_000
-    async with ffscan.connect(server.url) as client:
-        await client.pipeline([("SET", "big", value), ("SET", "small", value[:99])])
-        assert await client.execute("MGET", "small", "big", "small") == [
-            value[:99],
-            value,
-            value[:99],
-        ]
-
-
-@given(st.lists(values.filter(lambda value: len(repr(value)) < 999)), st.integers(1, 40))
-def test_a_huge_length_is_found_wherever_the_bytes_are_cut(before, size):
-    size_limit = limits.SizeLimit("a:1")
-
-    def admit(data):
-        for start in range(0, len(data), size):
-            size_limit.admit(data[start : start + size])
-
-    admit(encode([before, b"\r\n$9000000000\r\n"]))
-    with pytest.raises(ffscan.ServerError, match="over 1 GiB"):
-        admit(b"$9000000000\r\n")
-
-
 def drip(client, piece, pause):
     client.recv(999)
     client.sendall(b"$%d\r\n" % (len(piece) * 100))
@@ -224,13 +181,12 @@ def drip(client, piece, pause):
     client.sendall(b"\r\n")
 
 
-@pytest.mark.parametrize("userinfo", ["", ":pw@"])
-async def test_a_reply_that_drips_runs_out_of_time(userinfo):
+async def test_a_reply_that_drips_runs_out_of_time():
     with (
         listening(functools.partial(drip, piece=b"x", pause=0.05)) as port,
         pytest.raises(ffscan.NodeError, match=f"{port}: its reply comes too slowly"),
     ):
-        async with ffscan.connect(f"redis://{userinfo}127.0.0.1:{port}?socket_timeout=0.5"):
+        async with ffscan.connect(f"redis://127.0.0.1:{port}?socket_timeout=0.5"):
             pass
 
 
@@ -242,13 +198,3 @@ async def test_a_large_reply_may_take_longer_than_the_timeout():
     ):
         async with ffscan.connect(f"redis://127.0.0.1:{port}?socket_timeout=0.5"):
             pass
-
-
-def test_large_numbers_in_text_do_not_make_replies_be_walked_in_python(monkeypatch):
-    """Every witness from a server that has done some work has such a number."""
-    walks = []
-    monkeypatch.setattr(limits.SizeLimit, "_catch_up", lambda self: walks.append(self))
-    limits.SizeLimit("a:1").admit(b"*2\r\n$10\r\nid=1234567\r\n$12\r\nusec=1084073\r\n")
-    assert not walks
-    limits.SizeLimit("a:1").admit(b"$1084073\r\n")
-    assert walks

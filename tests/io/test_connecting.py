@@ -44,7 +44,7 @@ def pki(tmp_path):
     return tmp_path
 
 
-def test_tls_to_a_cluster_that_announces_ip_addresses(new_cluster, pki):
+def test_tls_to_a_cluster_that_announces_ip_addresses(new_cluster, pki, monkeypatch):
     files = (
         "--tls-cert-file",
         pki / "server.pem",
@@ -74,6 +74,9 @@ def test_tls_to_a_cluster_that_announces_ip_addresses(new_cluster, pki):
     assert scanned(f"{base}?ssl_cert_reqs=none&{client}") == keys
     refused(f"{base}?{name}&{client}", "set ssl_ca_certs")
     refused(f"{base}?{ca}&{client}", "set ssl_server_name")
+    trustme.CA().cert_pem.write_to_path(pki / "other.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", f"{pki}/ca.pem")  # The URL's authority replaces these.
+    refused(f"{base}?ssl_ca_certs={pki}/other.pem&{name}&{client}", "set ssl_ca_certs")
     refused(f"{base}?{ca}&{name}", "ssl_certfile")
     refused(f"{base}?ssl_ca_certs={pki}/none.pem", "cannot load ssl_ca_certs")
     refused(f"redis://127.0.0.1:{ports[0]}?socket_timeout=1", "rediss://")
