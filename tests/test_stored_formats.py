@@ -3,8 +3,8 @@
 import ffscan
 from ffscan._cli.checkpoint import Checkpoint
 from ffscan._cli.job import Job
-from ffscan.state import KeyFilter, Pass, ScanState, Slots, SlotSet
-from ffscan.state._model import Doubt, Origin, Replica
+from ffscan.state import KeyFilter, ScanState, Slots, SlotSet
+from ffscan.state._model import Origin
 
 TOKEN_1 = (
     "ffs1.nj1RPqy_eJyLViotTi2yiik1MEhL01LSUcpILM5Q0olWSsMFgGoMDUgG5OmiIgA6wGigHYAzTKlpTaxOdLRSniHQu"
@@ -42,26 +42,13 @@ scanners = [
 
 def test_a_token_and_a_checkpoint_of_version_1(tmp_path):
     shard, span = frozenset({"n1", "n2"}), SlotSet.span
-    current = Pass(
-        node="n1",
-        process="p1",
-        epoch=3,
-        slots=span(300, 400),
-        cursor="007",
-        read=span(250, 300),
-        shard=shard,
-        slot_cursors=True,
-        replica=Replica(id="n2", process="p2"),
-        sent=7,
-        doubt=Doubt(slots=span(290, 301), arrivals=5, first="290", last="295"),
-    )
     (tmp_path / "checkpoint").write_text(TOKEN_1 + "\n")
     checkpoint = Checkpoint(tmp_path / "checkpoint", None, Job("scan"))
     assert checkpoint.load() == ScanState.from_token(TOKEN_1)
     assert ScanState.from_token(TOKEN_1) == ScanState(
         filter=KeyFilter(b"user:\xff*", "hash"),
         slots=Slots(span(0, 100), span(200, 201)),
-        passes=(current,),
+        passes=(),  # Its one pass took slot order on trust, so it is begun again.
         dropped=span(500, 501),
         oversized=span(501, 502),
         replica_slots=span(300, 400),

@@ -140,7 +140,7 @@ class Discovery:
             failure = unreachable(address, "it does not answer", "check that it is running")
             with trio.move_on_after(_wait_for(peer, self._endpoint.timeout)):
                 try:
-                    said = await self._nodes.witnessed(address, replication=True)
+                    said = await self._nodes.witnessed(address)
                 except NodeError as error:
                     errors.append(error)
                     continue

@@ -52,13 +52,9 @@ class Nodes:
         """Send commands to `address`. An error reply is a value; a failed link raises."""
         return await self.converse(address, lambda link: link.ask(*commands))
 
-    async def witnessed(
-        self, address: str, commands: Sequence[Command] = (), *, replication: bool = False
-    ) -> Witnessed:
+    async def witnessed(self, address: str, commands: Sequence[Command] = ()) -> Witnessed:
         """Run commands on `address`, along with what the node says about itself."""
-        talk = functools.partial(
-            witnessed, commands=commands, cluster=self.cluster, replication=replication
-        )
+        talk = functools.partial(witnessed, commands=commands, cluster=self.cluster)
         return await self.converse(address, talk)
 
     def is_open(self, address: str) -> bool:

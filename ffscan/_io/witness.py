@@ -15,11 +15,10 @@ def witnessed(
     commands: Sequence[Command],
     *,
     cluster: bool,
-    replication: bool = False,
     asking: bool = False,
 ) -> Witnessed:
     """Run `commands` in one transaction with the witness. Blocks. Any error reply is raised."""
-    info = [] if link.denies_info else info_commands(cluster=cluster, replication=replication)
+    info = [] if link.denies_info else info_commands(cluster=cluster)
     talk = witnessing(link.address, link.name, commands, info, cluster=cluster, asking=asking)
     try:
         asked = next(talk)

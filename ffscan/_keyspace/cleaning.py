@@ -26,7 +26,7 @@ from ffscan._scan.options import Options
 from ffscan._tasks import back_off, background
 from ffscan._text import log, plural
 from ffscan.state import KeyFilter, ScanState, Slots, SlotSet, Topology
-from ffscan.state._surveys import needs_second_round
+from ffscan.state._rule import join_rounds, needs_second_round
 
 _MAX_CHUNK = 2000
 _CHUNKS_PER_LIMIT = 100
@@ -233,7 +233,7 @@ class _Run:
             return SlotSet(), SlotSet()
         after = await self._survey()
         if self._missing.slots and needs_second_round(after):  # A migration may end during one.
-            after = (await self._survey()).after(after)
+            after = join_rounds(after, await self._survey())
         undone = repeats.of_lost_primaries(before, after)
         return undone & self._job.start.remaining, self._out_of_reach(before, after)
 

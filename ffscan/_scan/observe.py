@@ -13,7 +13,7 @@ from ffscan._io.witness import Witnessed, witnessed
 from ffscan._scan.listing import read_slots
 from ffscan._scan.notices import Notices, unknown_type
 from ffscan._scan.options import Options
-from ffscan._scan.runs import Run
+from ffscan._scan.runs import Calm, Run
 from ffscan._scan.sizing import Sizer
 from ffscan._tasks import back_off
 from ffscan.state import (
@@ -30,11 +30,11 @@ from ffscan.state import (
     Surveyed,
     Topology,
 )
-from ffscan.state._calm import Calm
 from ffscan.state._cursors import wants_sample
 from ffscan.state._listing import CannotList, unlistable
 from ffscan.state._pages import page_of
-from ffscan.state._surveys import absence_of, needs_second_round
+from ffscan.state._rule import between, join_rounds, needs_second_round
+from ffscan.state._surveys import absence_of
 
 _LONGEST_RUN = 0.1
 """Seconds. After a run of pages that took longer, runs shrink: surveys wait for the connection."""
@@ -47,7 +47,7 @@ async def survey(client: Client) -> Topology:
     topology = view.topology
     if needs_second_round(topology):
         view = await discovery.survey()
-        topology = view.topology.after(topology)
+        topology = join_rounds(topology, view.topology)
     absent = [absence_of(each.peer, each.error) for each in view.absent.values()]
     return attrs.evolve(topology, absent=absent)
 
@@ -140,9 +140,9 @@ class Observer:
         def read(link: Link) -> Witnessed:
             sizer.try_out(link, request, most)
             commands = sizer.commands(request, most)
-            return witnessed(link, commands, cluster=nodes.cluster, replication=True)
+            return witnessed(link, commands, cluster=nodes.cluster)
 
-        before = (await nodes.witnessed(primary, replication=True)).witness
+        before = (await nodes.witnessed(primary)).witness
         for misses in range(4):  # Under steady writes, a healthy replica is a moment behind.
             await trio.sleep(back_off(misses))
             await self._keep_to_rate(replica, calls=self._calls(request))
@@ -150,7 +150,7 @@ class Observer:
             if said.witness.offset >= before.offset:
                 break
         after = (await nodes.witnessed(primary)).witness
-        page = page_of(request, said.values, replica.address, before.until(after))
+        page = page_of(request, said.values, replica.address, between(before, after))
         sizer.note(page)
         return attrs.evolve(page, replica=said.witness)
 

@@ -5,16 +5,36 @@ from collections.abc import Callable
 import attrs
 
 from ffscan._io.connection import Command, Link
-from ffscan._io.witness import witnessed
+from ffscan._io.witness import Witnessed, witnessed
 from ffscan._scan.sizing import Sizer
 from ffscan.state import Node, PageScanned, ScanPage
 from ffscan.state._budget import USUAL_BYTES
-from ffscan.state._calm import Calm
 from ffscan.state._pages import page_of
 from ffscan.state._passes import sequel
+from ffscan.state._rule import nothing_happened
 
 _BYTES_IN_A_RUN = 4 * USUAL_BYTES
 """A run ends with the page that takes it past this size."""
+
+
+@attrs.frozen
+class Calm:
+    """A node's latest word, and whether nothing had happened since the one before.
+
+    A witness costs a server as much as a small page, so the pages of a calm node share one.
+    """
+
+    latest: Node | None = None
+    is_repeated: bool = False
+
+    @property
+    def word_to_lend(self) -> Node | None:
+        """The word for the next pages. They count if it is still this after the next witness."""
+        return self.latest if self.is_repeated else None
+
+    def after(self, said: Witnessed) -> "Calm":
+        latest, word = self.latest, said.witness
+        return Calm(word, latest is not None and nothing_happened(latest, word))
 
 
 @attrs.frozen

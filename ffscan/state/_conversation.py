@@ -7,6 +7,7 @@ import attrs
 
 from ffscan._errors import AccessError, ConfigError, NodeError, ServerError
 from ffscan._text import printable
+from ffscan.state import _rule
 from ffscan.state._filter import KeyFilter
 from ffscan.state._listing import CannotList, Errand, reading_slots, unlistable
 from ffscan.state._messages import (
@@ -23,7 +24,7 @@ from ffscan.state._messages import (
 from ffscan.state._node_replies import STANDALONE, Peer, parse_peers
 from ffscan.state._pages import page_commands, page_of
 from ffscan.state._replies import Command, expect
-from ffscan.state._surveys import absence_of, needs_second_round, silent_among, topology_of
+from ffscan.state._surveys import absence_of, silent_among, topology_of
 from ffscan.state._topology import Node, Topology
 from ffscan.state._witness import Witnessed, info_commands, witnessing
 
@@ -84,10 +85,12 @@ def _scan_page(request: ScanPage, commands: list[Command]) -> _Talk[PageScanned]
     if replica is None:
         said = yield from _witnessed(primary, commands, cluster=request.node.id != STANDALONE)
         return page_of(request, said.values, primary, said.witness)
-    before = yield from _witnessed(primary, replication=True)
-    said = yield from _witnessed(replica.address, commands, replication=True)
+    before = yield from _witnessed(primary)
+    said = yield from _witnessed(replica.address, commands)
     after = yield from _witnessed(primary)
-    page = page_of(request, said.values, replica.address, before.witness.until(after.witness))
+    page = page_of(
+        request, said.values, replica.address, _rule.between(before.witness, after.witness)
+    )
     return attrs.evolve(page, replica=said.witness)
 
 
@@ -120,8 +123,8 @@ def _run(errand: Errand) -> _Talk[list[Any]]:
 
 def _survey(seeds: Sequence[str], known: Topology | None, db: int) -> _Talk[Topology]:
     topology = yield from _round(seeds, known, db)
-    if needs_second_round(topology):
-        return (yield from _round(seeds, topology, db)).after(topology)
+    if _rule.needs_second_round(topology):
+        return _rule.join_rounds(topology, (yield from _round(seeds, topology, db)))
     return topology
 
 
@@ -183,7 +186,7 @@ def _hear(id: str, addresses: tuple[str, ...]) -> _Talk[Witnessed]:
     failure = NodeError(f"node {id[:8]} has no address")
     for address in addresses:
         try:
-            said = yield from _witnessed(address, replication=True)
+            said = yield from _witnessed(address)
         except AccessError:
             raise
         except ServerError as error:
@@ -212,9 +215,8 @@ def _witnessed(
     commands: Sequence[Command] = (),
     *,
     cluster: bool = True,
-    replication: bool = False,
 ) -> _Talk[Witnessed]:
-    info = info_commands(cluster=cluster, replication=replication)
+    info = info_commands(cluster=cluster)
     talk = witnessing(address, "", commands, info, cluster=cluster)
     try:
         asked = next(talk)

@@ -16,7 +16,6 @@ from ffscan.state._slot_reads import (
     choose_batch,
     first_keys,
     holders_of,
-    may_have_changed_hands,
 )
 from ffscan.state._slots import SlotSet
 from ffscan.state._witness import Witnessed
@@ -57,7 +56,7 @@ def reading_slots(
     """
     try:
         read = yield from _list_everywhere(request, budget)
-        if may_have_changed_hands(read):
+        if read.listings:
             (said,) = yield Errand([request.node.address], [], witnessed=True)
             read = attrs.evolve(read, afterwards=[said.witness])
         return (yield from _with_types(read, wanted))
@@ -92,10 +91,9 @@ def _list_everywhere(request: ReadSlots, budget: Callable[[], int]) -> Errands[S
     for group in request.others, [request.node], request.others:
         answers = yield Errand([node.address for node in group], commands, witnessed=True)
         for node, said in zip(group, answers, strict=True):
-            if node is request.node and _may_have_sent_elsewhere(request, said):
-                return SlotsRead(request, [], oversized=oversized)
             keys = [parse_keys(reply, node.address) for reply in said.values[:-1]]
-            listings.append(Listing(said.witness, dict(zip(batch, keys, strict=True))))
+            known = _live_primaries(said) if node is request.node else frozenset()
+            listings.append(Listing(said.witness, dict(zip(batch, keys, strict=True)), known))
     for listing in listings:
         oversized |= SlotSet.of(s for s in batch if len(listing.keys[s]) > MAX_LISTED_KEYS)
     return SlotsRead(request, listings, oversized=oversized)
@@ -120,15 +118,9 @@ def _weigh(
     return min(room, MAX_LISTED_KEYS), name_bytes
 
 
-def _may_have_sent_elsewhere(request: ReadSlots, owner: Witnessed) -> bool:
-    """Whether keys may have left since the survey, for a primary that was silent then or is new."""
-    if (owner.witness.process, owner.witness.sent) == (request.node.process, request.node.sent):
-        return False
-    asked = {node.id for node in (request.node, *request.others)}
-    return any(
-        "master" in peer.flags and not peer.flags & _DEAD and peer.id not in asked
-        for peer in parse_peers(owner.listing)
-    )
+def _live_primaries(said: Witnessed) -> frozenset[str]:
+    peers = parse_peers(said.listing)
+    return frozenset(peer.id for peer in peers if "master" in peer.flags and not peer.flags & _DEAD)
 
 
 def _with_types(read: SlotsRead, wanted: KeyFilter) -> Errands[SlotsRead]:

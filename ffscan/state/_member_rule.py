@@ -1,4 +1,4 @@
-"""The rule for walking one key's members, and why it misses none.
+"""Walking one key's members, and why that misses none. `_rule.py` judges the evidence.
 
 HSCAN, SSCAN and ZSCAN keep nothing on the server. A cursor is a place in the order of the members'
 hashes, and the seed of that hash belongs to the process. So a member is returned if it is in the
@@ -31,10 +31,10 @@ from ffscan._errors import (
     UncoveredSlotsError,
 )
 from ffscan._text import printable
+from ffscan.state import _rule
 from ffscan.state._member_state import MemberState
 from ffscan.state._model import ScanState
 from ffscan.state._resume import origin_of, reopen
-from ffscan.state._slots import SlotSet
 from ffscan.state._topology import SOCKET_MARK, Node, Topology
 
 SCAN_COMMANDS = {"hash": "HSCAN", "set": "SSCAN", "zset": "ZSCAN"}
@@ -143,7 +143,7 @@ def _after_survey(walk: Walk, topology: Topology, now: float) -> Turn:
     slot = walk.state.remaining
     if not slot:
         return Turn(walk)
-    places = _places(slot, topology)
+    places = _rule.places(slot, topology)
     if not places:
         return _wait_for_owner(walk, topology, now)
     last_page, search = walk.last_page, walk.search
@@ -153,39 +153,16 @@ def _after_survey(walk: Walk, topology: Topology, now: float) -> Turn:
             return _finish(walk, last_page.items)
         return _miss(walk, now, "the key keeps moving")
     if search:
-        if _proves_absence(slot, search, topology):
+        if _rule.shows_absence(slot, search, topology):
             return _finish(walk, [])
         trouble = "its slot is half migrated and one side is silent, or keys keep moving"
         return _miss(_lost(walk), now, trouble)
     return Turn(walk)
 
 
-def _places(slot: SlotSet, topology: Topology) -> tuple[Node, ...]:
-    """The owner comes first: where two nodes have a key of one name, its is the live one."""
-    owners = [node for node in topology.primaries if node.serving and node.owned & slot]
-    if not owners or topology.disputed & slot:
-        return ()
-    (owner,) = owners
-    importers = [n for n in topology.primaries if n is not owner and n.importing & slot]
-    return (owner, *importers, owner) if importers else (owner,)
-
-
-def _proves_absence(slot: SlotSet, before: Topology, after: Topology) -> bool:
-    """Whether a key that none of the places had, between these two surveys, was nowhere."""
-    asked, due = _places(slot, before), _places(slot, after)
-    if [node.process for node in asked] != [node.process for node in due]:
-        return False
-    if slot & (before.astray | after.astray):
-        return False
-    return all(
-        was.sent == node.sent or was.arrivals == node.arrivals
-        for was, node in zip(asked, due, strict=True)
-    )
-
-
 def _after_read(walk: Walk, read: Read, now: float) -> Turn:
     state, node = walk.state, walk.places[0]
-    if read.witness.process != node.process or not read.witness.serving:
+    if not (_rule.is_same_reign(node, read.witness) and read.witness.ok):
         return _miss(_lost(walk), now, f"{node.address} keeps changing, or is cut off")
     if read.type not in SCAN_COMMANDS:
         raise _error(ScanError, state, f"it is a {read.type}; give a hash, a set or a sorted set")
@@ -250,7 +227,7 @@ def _after_failure(walk: Walk, error: ServerError, now: float) -> Turn:
 
 def _wait_for_owner(walk: Walk, topology: Topology, now: float) -> Turn:
     slot, walk = walk.state.remaining, _lost(walk)
-    if slot & topology.disputed:
+    if slot & _rule.disputed(topology):
         return _miss(walk, now, f"the cluster has not settled who owns slot {slot}")
     if slot & topology.claimed:
         return _miss(walk, now, "its node reports that the cluster is down")

@@ -18,7 +18,7 @@ from ffscan.state._topology import Node, Topology
 class Survey:
     """Ask every node about itself. Take one survey at a time; an extra one never does harm.
 
-    If any node has `sent` keys, ask them all again, and join the rounds with `Topology.after`.
+    If any node has `sent` keys, ask them all again, and join the rounds with `join_rounds`.
     """
 
     confirms: SlotSet = NO_SLOTS
@@ -57,11 +57,7 @@ class ScanPage:
 
 @attrs.frozen
 class ReadSlots:
-    """List some of `slots` whole: on all `others`, on their owner `node`, and on `others` again.
-
-    The order `node`, `others`, `node` is understood too. It cannot see a key that moves straight
-    from one of the others to another.
-    """
+    """List some of `slots` whole: on all `others`, on their owner `node`, and on `others` again."""
 
     slots: SlotSet
     node: Node
@@ -91,7 +87,7 @@ class PageScanned:
 
     request: ScanPage
     witness: Node
-    """What the primary said of itself with this page, or on both sides of it (`Node.until`)."""
+    """What the primary said of itself with this page, or on both sides of it."""
     cursor: str
     keys: list[bytes]
     replica: Node | None = None
@@ -106,6 +102,8 @@ class Listing:
 
     witness: Node
     keys: Mapping[int, Sequence[bytes]]
+    primaries: frozenset[str] = frozenset()
+    """The ids of the primaries that it knows of, and does not know to be dead."""
 
 
 @attrs.frozen

@@ -5,6 +5,7 @@ import attrs
 from ffscan._errors import ConfigError
 from ffscan.state._filter import KeyFilter
 from ffscan.state._slots import ALL_SLOTS, NO_SLOTS, SLOT_COUNT, Slots, SlotSet
+from ffscan.state._topology import Assumption, Node
 
 UNSHARDED = (0, 1)
 """The shard of a scan that is not split."""
@@ -78,6 +79,25 @@ class Origin:
 
 
 @attrs.frozen(kw_only=True)
+class Work:
+    """What a job that looks keys up, or changes them, must keep beside its scan."""
+
+    since: tuple[Node, ...]
+    """The primaries at the latest review, each with the slots that it had alone."""
+    writes: bool
+    gone: SlotSet = NO_SLOTS
+    """The slots in which a key has seemed gone since then."""
+    roamed: SlotSet = NO_SLOTS
+    """The slots that were not always still before then."""
+    has_same_primaries: bool = True
+    """Whether every review has found the primaries with which the job began."""
+    is_done: bool = False
+    """Whether the latest review has left nothing to do."""
+    place: int = 0
+    """A checksum of the job's URL, by which a standalone server is known after a restart."""
+
+
+@attrs.frozen(kw_only=True)
 class ScanState:
     """Everything that a scan has done, and all that is needed to go on with it.
 
@@ -99,6 +119,9 @@ class ScanState:
     origin: Origin | None = None
     shard: tuple[int, int] = UNSHARDED
     """Which of how many equal ranges of slots this scan covers."""
+    work: Work | None = None
+    """None for a plain scan."""
+    assumed: frozenset[Assumption] = frozenset()
 
     @classmethod
     def start(
@@ -138,6 +161,20 @@ class ScanState:
         """The pass over the primary with this id, if one is under way."""
         return next((each for each in self.passes if each.node == node), None)
 
+    def without(self, slots: SlotSet) -> "ScanState":
+        """This state with no progress in these slots, so that they are delivered again, whole."""
+        slots &= self.scope
+        passes = tuple(
+            attrs.evolve(each, slots=each.slots - slots, read=each.read - slots)
+            for each in self.passes
+        )
+        return attrs.evolve(self, slots=Slots(self.slots.done - slots, self.gaps), passes=passes)
+
+    @property
+    def scope(self) -> SlotSet:
+        """The slots of its shard that can hold a match."""
+        return self.filter.slots & slots_of_shard(self.shard)
+
     @property
     def in_passes(self) -> SlotSet:
         """The slots that some pass is reading, or has read and awaits credit for."""
@@ -156,12 +193,12 @@ class ScanState:
     @property
     def finished(self) -> bool:
         """Whether there is nothing left to do. There may be `gaps`."""
-        return not self.remaining
+        return not self.remaining and (self.work is None or self.work.is_done)
 
     @property
     def complete(self) -> bool:
         """Whether every slot has credit."""
-        return self.slots.done == ALL_SLOTS
+        return self.finished and not self.gaps
 
     @property
     def progress(self) -> float:
@@ -169,8 +206,7 @@ class ScanState:
         ahead = float(len(self.remaining))
         for each in self.passes:
             ahead -= len(each.read) + _behind_cursor(each)
-        scope = self.filter.slots & slots_of_shard(self.shard)
-        return 1 - ahead / len(scope) if scope else 1.0
+        return 1 - ahead / len(self.scope) if self.scope else 1.0
 
 
 def slots_of_shard(shard: tuple[int, int]) -> SlotSet:

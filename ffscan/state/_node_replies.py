@@ -8,7 +8,7 @@ import attrs
 
 from ffscan._text import printable
 from ffscan.state._replies import MalformedReplyError, parse_number
-from ffscan.state._slots import ALL_SLOTS, SlotSet
+from ffscan.state._slots import ALL_SLOTS, NO_SLOTS, SlotSet
 from ffscan.state._topology import Node
 
 STANDALONE = "standalone"
@@ -63,72 +63,63 @@ def parse_node(address: str, socket: str, listing: bytes, health: bytes, info: b
     """A node's word about itself, from CLUSTER NODES, CLUSTER INFO and INFO.
 
     `listing`, `health` and `info` are those three replies, from one transaction. `info` joins the
-    sections `server` and `commandstats`, and `replication` in a survey or when a replica is read.
-    Where it is empty, `socket` stands in for the process: "~" and a name that no other connection
-    ever has. Raises `ServerError` for a malformed reply.
+    sections `server`, `replication` and `commandstats`. Where it is empty, `socket` stands in for
+    the process: "~" and a name that no other connection ever has.
+    Raises `ServerError` for a malformed reply.
     """
     mark = listing.find(b" myself,")
     line = _LINE.match(listing, listing.rfind(b"\n", 0, mark) + 1) if mark >= 0 else None
     if not line:
         raise MalformedReplyError("CLUSTER NODES without a line for the node itself")
+    id, follows, epoch, slots = line.group(1, 4, 6, 7)
+    owned, migrating, importing = _own_slots(slots)
+    primary = None if follows == b"-" else follows.decode("latin-1")
+    # The witness's own CLUSTER NODES has been counted, unless such commands are kept out of sight.
+    counts_moves = b"cmdstat_cluster" in info
     # Redis 6.2 has one count for all CLUSTER commands, and every witness raises it.
-    has_one_count = _calls(_raw_field(info, b"cmdstat_cluster")) > 0
-    node = _own_line(
-        address,
-        socket,
-        *line.group(1, 4, 6, 7),
-        _raw_field(info, b"run_id"),
-        _raw_field(info, b"valkey_version"),
-        _raw_field(info, b"redis_version"),
-        _raw_field(info, b"cmdstat_migrate"),
-        _raw_field(info, b"cmdstat_restore-asking"),  # what MIGRATE runs on its target
-        None if has_one_count else tuple(_raw_field(info, name) for name in _SLOT_COMMANDS),
+    counts_marks = counts_moves and not _calls(info, b"cmdstat_cluster")
+    offset = _raw_field(info, b"slave_repl_offset") or _raw_field(info, b"master_repl_offset")
+    return Node(
+        id=id.decode(),
+        address=address,
+        process=info_field(info, b"run_id") or socket,
+        epoch=int(epoch),
+        ok=b"cluster_state:ok" in health or _only_lacks_coverage(parse_peers(listing)),
+        owned=owned,
+        migrating=migrating,
+        importing=importing,
+        slot_cursors=_may_have_slot_cursors(
+            _raw_field(info, b"valkey_version"), _raw_field(info, b"redis_version")
+        ),
+        follows=primary,
+        mirrored=_mirrored(primary, listing, info) if primary else NO_SLOTS,
+        offset=parse_number(offset or b"0"),
+        stream=info_field(info, b"master_replid"),
+        sent=_calls(info, b"cmdstat_migrate"),
+        received=_calls(info, b"cmdstat_restore-asking"),  # what MIGRATE runs on its target
+        setslots=sum(_calls(info, name) for name in _SLOT_COMMANDS) if counts_marks else None,
+        counts_moves=counts_moves,
     )
-    if b"cluster_state:ok" not in health and not _only_lacks_coverage(parse_peers(listing)):
-        node = attrs.evolve(node, ok=False)
-    if b"# Replication" in info:
-        node = _with_replication(node, listing, info)
-    return node
 
 
 def standalone_node(address: str, socket: str, info: bytes) -> Node:
     """A server that is no cluster, as one node that owns every slot."""
     process = info_field(info, b"run_id") or socket
-    return Node(id=STANDALONE, address=address, process=process, owned=ALL_SLOTS)
+    stream = f"{info_field(info, b'role')} {info_field(info, b'master_replid')}".strip()
+    return Node(id=STANDALONE, address=address, process=process, stream=stream, owned=ALL_SLOTS)
 
 
-@functools.lru_cache(maxsize=2048)
-def _own_line(
-    address: str,
-    socket: str,
-    id: bytes,
-    follows: bytes,
-    epoch: bytes,
-    slots: bytes,
-    run_id: bytes,
-    valkey_version: bytes,
-    redis_version: bytes,
-    sending: bytes,
-    receiving: bytes,
-    changing_slots: tuple[bytes, ...] | None,
-) -> Node:
-    """Cached, so that a witness whose relevant bytes are unchanged is not parsed again."""
+@functools.lru_cache(maxsize=1024)
+def _own_slots(slots: bytes) -> tuple[SlotSet, SlotSet, SlotSet]:
+    """Those that a node owns, is migrating and is importing."""
+    return _owned(slots), _marked(slots, b"->-"), _marked(slots, b"-<-")
+
+
+@functools.lru_cache(maxsize=16)
+def _may_have_slot_cursors(valkey_version: bytes, redis_version: bytes) -> bool:
+    """The layout is internal, so it is not assumed of versions that nobody has checked."""
     version = tuple(map(int, re.findall(rb"\d{1,9}", valkey_version or redis_version)[:2]))
-    return Node(
-        id=id.decode(),
-        address=address,
-        process=printable(run_id) or socket,
-        epoch=int(epoch),
-        follows=None if follows == b"-" else follows.decode("latin-1"),
-        owned=_owned(slots),
-        migrating=_marked(slots, b"->-"),
-        importing=_marked(slots, b"-<-"),
-        # The layout is internal, so it is not assumed of versions that nobody has checked.
-        slot_cursors=(8, 0) <= version < (10, 0) if valkey_version else (7, 4) <= version < (9, 0),
-        sent=_calls(sending),
-        received=_calls(receiving),
-        setslots=sum(map(_calls, changing_slots)) if run_id and changing_slots else None,
-    )
+    return (8, 0) <= version < (10, 0) if valkey_version else (7, 4) <= version < (9, 0)
 
 
 def _raw_field(info: bytes, name: bytes) -> bytes:
@@ -137,18 +128,15 @@ def _raw_field(info: bytes, name: bytes) -> bytes:
     return info[start + len(name) + 2 : info.find(b"\r", start)] if start >= 0 else b""
 
 
-def _calls(statistics: bytes) -> int:
-    found = re.match(rb"calls=(\d+)", statistics)
+def _calls(info: bytes, command: bytes) -> int:
+    found = re.match(rb"calls=(\d+)", _raw_field(info, command))
     return parse_number(found[1]) if found else 0
 
 
-def _with_replication(node: Node, listing: bytes, info: bytes) -> Node:
-    offset = _raw_field(info, b"slave_repl_offset") or _raw_field(info, b"master_repl_offset")
+def _mirrored(primary: str, listing: bytes, info: bytes) -> SlotSet:
     synced = b"master_link_status:up" in info and b"master_sync_in_progress:0" in info
-    leaders = (peer for peer in parse_peers(listing) if peer.id == node.follows) if synced else ()
-    mirrored = SlotSet.union(peer.slots for peer in leaders)
-    stream = info_field(info, b"master_replid")
-    return attrs.evolve(node, offset=parse_number(offset or b"0"), stream=stream, mirrored=mirrored)
+    leaders = (peer for peer in parse_peers(listing) if peer.id == primary) if synced else ()
+    return SlotSet.union(peer.slots for peer in leaders)
 
 
 def _only_lacks_coverage(peers: Iterable[Peer]) -> bool:

@@ -1,34 +1,18 @@
 """The life of one pass: it begins at a survey, narrows with each page, and ends at a survey."""
 
-import enum
-
 import attrs
 
+from ffscan.state import _rule
 from ffscan.state._cursors import covered, is_number, slot_of
 from ffscan.state._messages import PageScanned, ScanPage, Survey
 from ffscan.state._model import Doubt, Pass, Replica, ScanState
+from ffscan.state._rule import EpochCheck
 from ffscan.state._slot_reads import MAX_LISTED_SLOTS
 from ffscan.state._slots import NO_SLOTS, SlotSet
 from ffscan.state._topology import Node, Topology
 
 _MAX_REPEATS = 12
 """How often in a row a pass repeats a page that bears on many slots, before it gives them up."""
-
-
-class EpochCheck(enum.Enum):
-    UNCHANGED = enum.auto()
-    """The pass may go on. This proves nothing about slots: the witness decides those."""
-    SURVEY = enum.auto()
-    """The cluster was reconfigured. The pass may go on, and a survey is due."""
-    VOID = enum.auto()
-    """The cursor is worthless: another process answers, or the node is no longer a primary."""
-
-
-def check_epoch(current: Pass, node: Node) -> EpochCheck:
-    """Compare what a pass recorded of its node with what that node says now."""
-    if (node.id, node.process, node.follows) != (current.node, current.process, None):
-        return EpochCheck.VOID
-    return EpochCheck.UNCHANGED if node.epoch == current.epoch else EpochCheck.SURVEY
 
 
 def begin(state: ScanState, topology: Topology, node: Node, slots: SlotSet) -> Pass:
@@ -54,36 +38,13 @@ def void(current: Pass) -> Pass:
     return attrs.evolve(current, slots=NO_SLOTS)
 
 
-def replica_is_sound(current: Pass, page: PageScanned) -> bool:
-    """Whether the pass's replica, if it has one, is the same process, linked and caught up.
-
-    One that lags may have lost a slot's keys to a migration, and not yet have them back.
-    """
-    node = page.replica
-    if current.replica is None:
-        return True
-    return (
-        node is not None
-        and (node.id, node.process) == (current.replica.id, current.replica.process)
-        and node.follows == current.node
-        and node.offset >= page.witness.offset
-        and current.slots <= node.mirrored
-    )
-
-
-def is_unfounded(current: Pass) -> bool:
-    """Whether it took slot order on trust, as passes in the tokens of ffscan 0.1.0 did."""
-    return current.slot_cursors and current.landmarks is None
-
-
 def goes_in_circles(current: Pass, page: PageScanned) -> bool:
     """Whether the server has returned a cursor that this pass has sent before."""
     return page.cursor != "0" and page.cursor in (current.cursor, current.earlier_cursor)
 
 
 def turn_page(current: Pass, page: PageScanned) -> Pass:
-    # A slot that was not held for even one page may have keys behind the cursor.
-    slots = current.slots & page.request.of.slots & page.witness.held
+    slots = current.slots & _rule.held_at(page)
     cursor, read = page.cursor, NO_SLOTS
     if cursor == "0":
         read = slots
@@ -113,9 +74,10 @@ def sequel(page: PageScanned) -> ScanPage | None:
     uneventful = (
         cursor not in ("0", asked.cursor)
         and (not asked.in_slot_order or (is_number(cursor) and slot_of(cursor) in asked.slots))
-        and check_epoch(asked, witness) is EpochCheck.UNCHANGED
-        and asked.slots <= witness.held
-        and witness.sent == asked.sent
+        and _rule.check_epoch(asked, witness) is EpochCheck.UNCHANGED
+        and _rule.is_as_surveyed(page)
+        and _rule.held_at(page) == asked.slots
+        and _rule.is_beyond_doubt(page)
     )
     return ScanPage(attrs.evolve(asked, cursor=cursor), page.request.node) if uneventful else None
 
@@ -129,16 +91,15 @@ def settle_doubt(
     doubt, those pages are repeated instead.
     """
     node = topology.by_id.get(current.node)
-    if node and check_epoch(current, node) is EpochCheck.VOID:
+    if node and _rule.check_epoch(current, node) is EpochCheck.VOID:
         node = None
     if node:
         current = attrs.evolve(current, sent=node.sent)
     doubt = current.doubt
     if doubt is None:
         return current, NO_SLOTS
-    if node and node.arrivals == doubt.arrivals:
-        # The keys that left are still away, in a slot that is marked or has changed hands.
-        lost = doubt.slots - (node.owned - topology.open - topology.disputed)
+    if node and _rule.clears(doubt, node):
+        lost = doubt.slots - _rule.alone(topology)[node.id]
         if doubt in survey.doubts:
             current = attrs.evolve(current, doubt=None, repeats=0)
     elif doubt.slots & oversized or _is_worth_repeating(current, doubt):
@@ -167,7 +128,7 @@ def _rewind(current: Pass, doubt: Doubt) -> Pass:
 
 def _doubt_after(current: Pass, page: PageScanned) -> Doubt | None:
     asked, earlier = page.request.of, current.doubt
-    if page.witness.sent == asked.sent:
+    if _rule.is_beyond_doubt(page):
         return earlier
     slots = current.slots & covered(current, page)
     if earlier:

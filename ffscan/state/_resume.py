@@ -47,7 +47,13 @@ def reopen(state: ScanState, topology: Topology) -> ScanState:
         return attrs.evolve(state, slots=Slots(done=state.slots.done))
     if found.cluster:
         raise TokenError(f"the saved scan is of another cluster (no node id in common); {cure}")
-    return ScanState.start(match=state.filter.match, type=state.filter.type, shard=state.shard)
+    return afresh(state)
+
+
+def afresh(state: ScanState) -> ScanState:
+    """The same scan or job, with nothing done."""
+    start = ScanState.start(match=state.filter.match, type=state.filter.type, shard=state.shard)
+    return attrs.evolve(start, work=state.work)
 
 
 def use_replicas(state: ScanState, allowed: bool) -> ScanState:

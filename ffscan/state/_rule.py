@@ -1,238 +1,345 @@
-"""The rule that decides when a slot is done, and why it misses no key.
+"""What can have happened between two readings. All credit, in every job, is granted here.
 
-SCAN keeps nothing on the server. So it returns a key if that key is on one and the same process
-at the moment of every page, and the rule checks exactly that:
+A node's *word* is what it says of itself at one moment, and a *survey* has the word of every node.
+Nothing is known about the time between two words but what they show. So each function here gives
+the slots for which the evidence is enough, and whatever it leaves out is read again.
 
-1. Each page comes with a *witness*: the node's word about itself, from the same transaction.
-   A slot leaves the pass unless every witness shows it owned and free of migration marks.
-2. A node can be wrong: it may have been deposed, or have lost a mark in a failover. So a
-   *survey* of all nodes comes before a pass begins, and another before its slots get credit.
-   A mark or a claim anywhere else withholds that credit.
-3. Keys can leave and come back between two surveys, with no mark on their source at any page.
-   So the witness also counts keys sent and received. A page that follows a departure is in
-   *doubt* until the next survey, and counts for nothing if keys have arrived by then.
-4. A slot that left a pass, or is half migrated, is listed whole: on every other primary, on its
-   owner, and on the others again, so that a key which moves in between is seen on one side.
-5. A pass sends cursor 0 and returned cursors, and finishes no slot before its end, until its own
-   pages have shown that the server visits slots in order.
+It all rests on one fact. A key that is on a node at two moments can have been elsewhere in between
+only if it has both left and come back. Nodes count the keys that they send and receive, and need a
+new epoch to take back a whole slot. So if a node had all of a slot's keys and nothing has left it,
+or has them all and nothing has come, then it had them all the while.
 
-Config epochs cannot do this work. A node that already has the greatest epoch gains a slot
-without raising it, and losing a slot, moving keys and restarting raise none.
+- A **page** of SCAN comes with its node's word, its *witness*. It counts for the slots that the
+  node held, if nothing had left since the survey before it or nothing came until the survey after.
+- A **listing** of a slot that moves asks every other primary, then the owner, then the others
+  again. A key that the owner lacks just then is on another node, and shows in one of that node's
+  two listings unless it both came and left in between.
+- A **job** looks keys up and changes them with ordinary commands. A key that is found gives a true
+  answer. One that seems gone may be away, unless its slot was *still* between two surveys. A write
+  lasts as long as the primary that took it.
+- A **member walk** finds its key in the same transaction as each page. It needs the rule only to
+  call a key absent.
+
+`tests/exhaustive` checks all this, and shows a history that goes wrong without each clause.
 """
 
-import itertools
-from collections.abc import Iterator
-from typing import assert_never
+import enum
+from collections.abc import Sequence
 
 import attrs
 
-from ffscan._errors import StallError
-from ffscan.state import _cursors, _passes, _slot_reads
-from ffscan.state._messages import (
-    Abandoned,
-    Failed,
-    Observation,
-    PageScanned,
-    ReadSlots,
-    Request,
-    ScanPage,
-    SlotsRead,
-    Survey,
-    Surveyed,
-)
-from ffscan.state._model import Pass, ScanState
-from ffscan.state._passes import EpochCheck, check_epoch
-from ffscan.state._resume import origin_of
-from ffscan.state._slots import NO_SLOTS, SlotSet, keys_within
-from ffscan.state._topology import Topology
+from ffscan.state._messages import PageScanned, SlotsRead
+from ffscan.state._model import Doubt, Pass, Work
+from ffscan.state._slots import ALL_SLOTS, NO_SLOTS, SlotSet
+from ffscan.state._topology import Node, Topology
+
+# What two words of one node show
 
 
-def next_addresses(state: ScanState, topology: Topology | None) -> tuple[Request, ...]:
-    """What to ask of which nodes next. Empty when the scan has finished.
-
-    `topology` is that of the latest survey given to `advance`, or None before the first. The
-    requests may be sent at the same time, and their answers applied in any order.
-    """
-    if state.finished:
-        return ()
-    if topology is None:
-        return (Survey.of(state),)
-    requests: tuple[Request, ...] = tuple(_page_requests(state, topology))
-    requests += tuple(_slot_read_requests(state, topology))
-    passes_wait = any(each.doubt or not each.slots for each in state.passes)
-    if state.survey_due or passes_wait or not requests:
-        return (Survey.of(state), *requests)
-    return requests
-
-
-def _page_requests(state: ScanState, topology: Topology) -> Iterator[ScanPage]:
-    for each in state.passes:
-        node = topology.by_id.get(each.node)
-        replica = topology.by_id.get(each.replica.id) if each.replica else None
-        if each.slots and node and node.serving:
-            yield ScanPage(each, node, replica)
-
-
-def _slot_read_requests(state: ScanState, topology: Topology) -> Iterator[ReadSlots]:
-    moving = state.dropped | topology.open
-    if not moving:
-        return
-    unsettled = topology.disputed | topology.astray
-    listable = (_unassigned(state) & moving) - state.oversized - unsettled
-    for node in topology.primaries:
-        slots = listable & node.owned
-        if node.serving and slots:
-            batch = SlotSet.of(itertools.islice(slots, _slot_reads.MAX_LISTED_SLOTS))
-            others = tuple(other for other in topology.primaries if other is not node)
-            yield ReadSlots(batch, node, others)
-
-
-def advance(state: ScanState, observation: Observation) -> ScanState:
-    """The state after `observation`. It holds once `keys_of(state, observation)` are handled.
-
-    Credit only grows. Raises `StallError` for a cursor that stands still or goes in circles.
-    """
-    return absorb(state, observation)[0]
-
-
-def keys_of(state: ScanState, observation: Observation) -> list[bytes]:
-    """The keys to deliver for `observation`, given the state before it."""
-    return absorb(state, observation)[1]
-
-
-def absorb(state: ScanState, observation: Observation) -> tuple[ScanState, list[bytes]]:
-    """`advance` and `keys_of` in one."""
-    match observation:
-        case PageScanned():
-            return _after_page(state, observation)
-        case SlotsRead():
-            return _after_slot_read(state, observation)
-        case Surveyed(request, topology) if topology.nodes:
-            return _begin_passes(_after_survey(state, request, topology), topology), []
-        case Failed(ScanPage(of=Pass(replica=replica, node=node))) if replica:
-            current = state.pass_on(node)
-            return (_leave_replica(state, current) if current else state), []
-        case Failed() | Surveyed():
-            return attrs.evolve(state, survey_due=True), []
-        case Abandoned():
-            return attrs.evolve(state, slots=state.slots.skip(state.remaining), passes=()), []
-        case _:
-            assert_never(observation)
-
-
-def _after_page(state: ScanState, page: PageScanned) -> tuple[ScanState, list[bytes]]:
-    sent, witness = page.request.of, page.witness
-    current = state.pass_on(sent.node)
-    if not current or not current.slots or _bookmark(current) != _bookmark(sent):
-        return state, []  # The pass was given up while this page was on its way.
-    check = check_epoch(current, witness)
-    if check is EpochCheck.VOID:
-        return _replace(state, _passes.void(current)), []
-    if not witness.ok:
-        return attrs.evolve(state, survey_due=True), []  # The same cursor can be sent again.
-    if not _passes.replica_is_sound(current, page):
-        return _leave_replica(state, current), []
-    if _passes.goes_in_circles(current, page):
-        raise StallError(
-            f"{page.request.node.address} answers SCAN with a cursor that it was given, so the "
-            "scan would never end; if that is a proxy, scan the servers behind it",
-            state,
-        )
-    if current.in_slot_order and not _cursors.fits_slot_order(page):
-        forgotten = attrs.evolve(current, slots=NO_SLOTS, read=NO_SLOTS)
-        return attrs.evolve(_replace(state, forgotten), trust_cursors=False), []
-
-    current = _cursors.learn(current, page)
-    turned = _passes.turn_page(current, page)
-    kept = current.slots & (turned.slots | turned.read)
-    state = _replace(state, turned)
-    if kept != current.slots or check is EpochCheck.SURVEY:
-        state = attrs.evolve(state, dropped=state.dropped | (current.slots - kept), survey_due=True)
-    if _cursors.slots_with_keys(current, page) & state.filter.slots <= kept:
-        return state, page.keys
-    return state, keys_within(page.keys, kept)
-
-
-def _after_slot_read(state: ScanState, read: SlotsRead) -> tuple[ScanState, list[bytes]]:
-    whole = _slot_reads.settle(read, state.filter)
-    credit = SlotSet.of(whole) & _unassigned(state)
-    after = attrs.evolve(
-        state,
-        slots=state.slots.credit(credit),
-        dropped=state.dropped - credit,
-        oversized=state.oversized | read.oversized,
-        survey_due=state.survey_due or credit != read.request.slots,
+def is_same_reign(before: Node, after: Node) -> bool:
+    """Whether one process has been the primary throughout. A promotion begins a new stream."""
+    return (
+        before.process == after.process
+        and before.stream == after.stream
+        and before.follows is None
+        and after.follows is None
     )
-    return after, [key for slot in credit for key in whole[slot]]
 
 
-def _after_survey(state: ScanState, survey: Survey, topology: Topology) -> ScanState:
-    credit = dropped = distrusted = NO_SLOTS
-    passes = []
-    for unsettled in itertools.filterfalse(_passes.is_unfounded, state.passes):
-        each, lost = _passes.settle_doubt(unsettled, survey, topology, state.oversized)
-        elsewhere = topology.open | topology.claimed_outside(each.shard)
-        # A dispute within the shard is a failover caught halfway. It is waited out.
-        confirmed = (each.read & survey.confirms) - (topology.disputed - elsewhere)
-        credit |= confirmed - elsewhere
-        dropped |= lost | (confirmed & elsewhere)
-        slots = each.slots
-        if _is_superseded(each, topology):
-            slots = NO_SLOTS
-        elif each.replica and each.replica.id not in topology.by_id:
-            slots, distrusted = NO_SLOTS, distrusted | slots
-        dropped |= slots & elsewhere
-        rest = attrs.evolve(each, slots=slots - elsewhere, read=each.read - confirmed)
-        if rest.slots or rest.read:
-            passes.append(rest)
+def nothing_left(before: Node, after: Node) -> bool:
+    """Whether no key has left by itself. A slot that leaves in one step is no longer owned."""
+    return is_same_reign(before, after) and before.sent == after.sent and before.sent >= 0
+
+
+def nothing_came(before: Node, after: Node) -> bool:
+    return is_same_reign(before, after) and before.arrivals == after.arrivals
+
+
+def nothing_passed(before: Node, after: Node) -> bool:
+    """Whether no key has both left and come, in either order."""
+    no_slot_came_back = before.epoch == after.epoch
+    return nothing_came(before, after) or (nothing_left(before, after) and no_slot_came_back)
+
+
+def nothing_happened(before: Node, after: Node) -> bool:
+    """Whether the word was the same all the while. Any change raises a count, if it shows them."""
+    return before == after and before.setslots is not None
+
+
+def between(before: Node, after: Node) -> Node:
+    """The word for something that was read between these two, and not in one transaction."""
     return attrs.evolve(
-        state,
-        slots=state.slots.credit(credit),
-        passes=tuple(passes),
-        dropped=(state.dropped | dropped) - credit,
-        replica_slots=state.replica_slots - distrusted,
-        survey_due=False,
-        origin=origin_of(topology),
+        after,
+        ok=before.ok and after.ok and is_same_reign(before, after),
+        owned=before.owned & after.owned,
+        migrating=before.migrating | after.migrating,
+        importing=before.importing | after.importing,
+        offset=before.offset,
+        received=before.received,
     )
 
 
-def _is_superseded(current: Pass, topology: Topology) -> bool:
-    """Whether the pass's node has restarted, stepped down, or been replaced."""
-    node = topology.by_id.get(current.node)
-    if node and check_epoch(current, node) is EpochCheck.VOID:
-        return True
-    rivals = [each for each in topology.primaries if each is not node and each.serving]
-    if node and node.ok:  # A node in good health is replaced only by one of its own replicas.
-        rivals = [each for each in rivals if each.id in current.shard]
-    return any(each.owned & current.slots for each in rivals)
+# What a survey shows
 
 
-def _begin_passes(state: ScanState, topology: Topology) -> ScanState:
-    listed_instead = state.dropped - state.oversized
-    free = _unassigned(state) - listed_instead - topology.open - topology.disputed
-    busy = {each.node for each in state.passes}
-    begun = tuple(
-        _passes.begin(state, topology, node, free & node.held)
-        for node in topology.primaries
-        if node.id not in busy and free & node.held
+def needs_second_round(first: Topology) -> bool:
+    """Whether keys have moved, so that it matters in which order the nodes answered."""
+    return any(node.sent for node in first.nodes)
+
+
+def join_rounds(first: Topology, second: Topology) -> Topology:
+    """Two rounds of questions as one survey, in which the answers have an order.
+
+    Each node's `sent` is from before a look at all marks, and its `received` from after one.
+    """
+
+    def joined(node: Node) -> Node:
+        was = first.by_id.get(node.id)
+        if was is None or was.process != node.process:
+            return attrs.evolve(node, sent=-1)
+        return attrs.evolve(
+            node,
+            migrating=node.migrating | was.migrating,
+            importing=node.importing | was.importing,
+            sent=was.sent,
+        )
+
+    both = attrs.evolve(second, nodes=[joined(node) for node in second.nodes])
+    return attrs.evolve(both, lost_marks=first.open - both.open)
+
+
+def disputed(survey: Topology) -> SlotSet:
+    """The slots that cannot be read until the cluster settles.
+
+    Two primaries claim the slot; or one does, and a silent one is said to own it at a later epoch;
+    or a replica has a mark on it, and the primary behind that mark is silent.
+    """
+    seen = found = NO_SLOTS
+    for node in survey.nodes:
+        if node.serving:
+            taken_over = SlotSet.union(s for epoch, s in survey.hearsay if epoch > node.epoch)
+            found |= node.owned & (seen | taken_over)
+            seen |= node.owned
+        elif node.follows is not None and node.follows not in survey.by_id:
+            found |= node.marked
+    return found
+
+
+def astray(survey: Topology) -> SlotSet:
+    """The slots whose keys are leaving for a primary that does not say so, or is silent."""
+    importing = SlotSet.union(node.importing for node in survey.primaries)
+    leaving = SlotSet.union(node.migrating & node.owned for node in survey.primaries)
+    return (leaving - importing) | survey.lost_marks
+
+
+def alone(survey: Topology) -> dict[str, SlotSet]:
+    """For each primary's id, the slots that have all their keys there."""
+    elsewhere = survey.open | disputed(survey)
+    return {node.id: node.held - elsewhere for node in survey.primaries}
+
+
+# Pages
+
+
+class EpochCheck(enum.Enum):
+    UNCHANGED = enum.auto()
+    """The pass may go on. This proves nothing about slots: the witness decides those."""
+    SURVEY = enum.auto()
+    """The cluster was reconfigured. The pass may go on, and a survey is due."""
+    VOID = enum.auto()
+    """The cursor is worthless: another process answers, or the node is no longer a primary."""
+
+
+def check_epoch(current: Pass, node: Node) -> EpochCheck:
+    """Compare what a pass recorded of its node with what that node says now."""
+    if node.process == current.process and node.follows is None:
+        return EpochCheck.UNCHANGED if node.epoch == current.epoch else EpochCheck.SURVEY
+    return EpochCheck.VOID
+
+
+def is_as_surveyed(page: PageScanned) -> bool:
+    """Whether the page's node is in good health, and in the role that the latest survey saw."""
+    return page.witness.ok and page.witness.stream == page.request.node.stream
+
+
+def held_at(page: PageScanned) -> SlotSet:
+    """The slots that a page can count for. Of any other, keys may be behind the cursor now."""
+    return page.request.of.slots & page.witness.held
+
+
+def is_beyond_doubt(page: PageScanned) -> bool:
+    """Whether nothing had left since the survey before the page. If not, the next one decides."""
+    return page.witness.sent == page.request.of.sent
+
+
+def clears(doubt: Doubt, node: Node) -> bool:
+    """Whether nothing has come since the pages in doubt, so that what had left is still away."""
+    return node.arrivals == doubt.arrivals
+
+
+def unmoved(current: Pass, survey: Topology) -> SlotSet:
+    """The slots that no node has marked, and that none claims but the pass's and its replicas."""
+    rivals = (node for node in survey.primaries if node.ok and node.id not in current.shard)
+    return ALL_SLOTS - survey.open - SlotSet.union(node.owned for node in rivals)
+
+
+def mirrors(current: Pass, page: PageScanned) -> bool:
+    """Whether the pass's own replica served the page, and had all that its primary had."""
+    assert current.replica
+    return (
+        page.replica is not None
+        and page.replica.process == current.replica.process
+        and page.replica.follows == current.node
+        and page.replica.offset >= page.witness.offset
+        and current.slots <= page.replica.mirrored
     )
-    return attrs.evolve(state, passes=state.passes + begun)
 
 
-def _leave_replica(state: ScanState, current: Pass) -> ScanState:
-    state = attrs.evolve(state, replica_slots=state.replica_slots - current.slots)
-    return _replace(state, _passes.void(current))
+# Listings
 
 
-def _unassigned(state: ScanState) -> SlotSet:
-    return state.remaining - state.in_passes
+def listed_whole(read: SlotsRead) -> SlotSet:
+    """The slots of which every lasting key is in some listing."""
+    request, count = read.request, len(read.request.others)
+    order = [node.id for node in (*request.others, request.node, *request.others)]
+    words = [listing.witness for listing in read.listings]
+    if [word.id for word in words] != order:
+        return NO_SLOTS
+    first, owner, second = words[:count], words[count], words[count + 1 :]
+    is_everybody_asked = read.listings[count].primaries <= set(order)
+    if not (owner.serving and (is_everybody_asked or nothing_left(request.node, owner))):
+        return NO_SLOTS
+
+    importing = SlotSet.union(node.importing for node in first + second)
+    claimed = SlotSet.union(node.owned for node in first + second if node.ok)
+    whole = owner.owned - claimed - (owner.migrating - importing)
+    for before, after in zip(first, second, strict=True):
+        whole &= _not_passed_through(before, after)
+        if not (before.received == after.received or before.setslots == after.setslots):
+            # It may have taken keys and then their slot, and passed them on in one step.
+            whole &= _kept(owner, _word_afterwards(read, owner))
+    return whole
 
 
-def _bookmark(current: Pass) -> object:
-    """Where a pass stands. A page belongs to the pass only if it was asked for from there."""
-    return current.process, current.replica, current.cursor
+def _not_passed_through(before: Node, after: Node) -> SlotSet:
+    if nothing_came(before, after) or nothing_left(before, after):
+        return ALL_SLOTS
+    # It takes keys only of slots that it owns or marks, and a mark that comes and goes counts two.
+    counts = before.setslots, after.setslots
+    if is_same_reign(before, after) and None not in counts and _at_most_one_apart(*counts):
+        return ALL_SLOTS - before.owned - before.marked - after.owned - after.marked
+    return NO_SLOTS
 
 
-def _replace(state: ScanState, new: Pass) -> ScanState:
-    passes = tuple(new if each.node == new.node else each for each in state.passes)
-    return attrs.evolve(state, passes=passes)
+def _at_most_one_apart(before: int | None, after: int | None) -> bool:
+    return (after or 0) - (before or 0) in (0, 1)
+
+
+def _kept(before: Node, after: Node | None) -> SlotSet:
+    """The slots that a node has owned throughout."""
+    if after and is_same_reign(before, after) and before.epoch == after.epoch:
+        return before.owned & after.owned
+    return NO_SLOTS
+
+
+def _word_afterwards(read: SlotsRead, node: Node) -> Node | None:
+    return next((each for each in reversed(read.afterwards) if each.id == node.id), None)
+
+
+def vouching_for_absence(read: SlotsRead) -> set[str]:
+    """The nodes that still had each key which they had listed, unless that key had expired."""
+
+    def has_kept_its_keys(listed: Node) -> bool:
+        after = _word_afterwards(read, listed)
+        return (
+            after is not None
+            and nothing_left(listed, after)
+            and listed.setslots == after.setslots
+            and listed.owned & read.request.slots <= _kept(listed, after)
+        )
+
+    words = [listing.witness for listing in read.listings]
+    return {word.id for word in words} - {word.id for word in words if not has_kept_its_keys(word)}
+
+
+# Jobs
+
+
+def standing(survey: Topology) -> tuple[Node, ...]:
+    """What a job keeps of a survey: each primary's reign and counts, and the slots it has alone."""
+    slots = alone(survey)
+    return tuple(
+        Node(
+            id=node.id,
+            process=node.process,
+            stream=node.stream,
+            epoch=node.epoch,
+            sent=node.sent,
+            received=node.received,
+            owned=slots[node.id],
+        )
+        for node in survey.primaries
+    )
+
+
+def still(before: Sequence[Node], after: Sequence[Node]) -> SlotSet:
+    """The slots that had all their keys on one primary, from one `standing` to the next."""
+    later = {node.id: node for node in after}
+    return SlotSet.union(
+        node.owned & later[node.id].owned
+        for node in before
+        if node.id in later and nothing_passed(node, later[node.id])
+    )
+
+
+def same_primaries(before: Sequence[Node], after: Sequence[Node]) -> bool:
+    """Whether each is still the primary, and no other has become one. Then no write is lost."""
+
+    def reigns(nodes: Sequence[Node]) -> set[object]:
+        # Where a node does not tell its stream, any new epoch may be a promotion.
+        return {(node.process, node.stream or node.epoch) for node in nodes}
+
+    return reigns(before) == reigns(after)
+
+
+def unanswered(work: Work, after: Sequence[Node]) -> SlotSet:
+    """The slots in which a key that seemed gone may have been away."""
+    return work.gone - still(work.since, after)
+
+
+def roamed(work: Work, after: Sequence[Node]) -> SlotSet:
+    """The slots whose writes may have gone to any primary, as they were not always still."""
+    return work.roamed | (ALL_SLOTS - still(work.since, after))
+
+
+def undone(work: Work, after: Sequence[Node]) -> SlotSet:
+    """The slots whose writes may have been lost. Those of a lost primary have not been still."""
+    if work.writes and not same_primaries(work.since, after):
+        return roamed(work, after)
+    return NO_SLOTS
+
+
+# Members
+
+
+def places(slot: SlotSet, survey: Topology) -> tuple[Node, ...]:
+    """Where a key of this slot can be, in the order to ask. Empty while that is not known.
+
+    The owner comes first, since its key is the live one, and again last, since a key can come back.
+    """
+    owners = [node for node in survey.primaries if node.serving and node.owned & slot]
+    if not owners or disputed(survey) & slot:
+        return ()
+    (owner,) = owners
+    importers = [node for node in survey.primaries if node is not owner and node.importing & slot]
+    return (owner, *importers, owner) if importers else (owner,)
+
+
+def shows_absence(slot: SlotSet, before: Topology, after: Topology) -> bool:
+    """Whether a key that none of its places had, between these two surveys, was nowhere."""
+    asked, due = places(slot, before), places(slot, after)
+    return (
+        len(asked) == len(due)
+        and not slot & (astray(before) | astray(after))
+        and all(map(nothing_passed, asked, due))
+    )

@@ -29,10 +29,5 @@ def absence_of(peer: Peer, error: ServerError) -> Absence:
     )
 
 
-def needs_second_round(first: Topology) -> bool:
-    """Whether keys have moved, so that it matters in which order the nodes answered."""
-    return any(node.sent for node in first.nodes)
-
-
 def _slots_and_bad_news(peer: Peer) -> tuple[int, bool, bool]:
     return len(peer.slots), "fail" in peer.flags, "fail?" in peer.flags

@@ -1,7 +1,8 @@
 """A state as text: `ffs<version>.` and then URL-safe base64 of a checksum and deflated JSON.
 
 Tokens outlive releases. Never change what a version means: add one, and keep reading the old.
-Version 2 adds the shard as a last field. A scan that is not split is still written as version 1.
+Version 2 adds the shard as a last field, and version 3 a job's work and what has been assumed. A
+state is written in the lowest version that holds it.
 """
 
 import base64
@@ -15,13 +16,25 @@ import attrs
 
 from ffscan._errors import TokenError
 from ffscan.state._filter import KeyFilter, stored_pattern
-from ffscan.state._model import UNSHARDED, Doubt, Origin, Pass, Replica, ScanState, slots_of_shard
+from ffscan.state._model import (
+    UNSHARDED,
+    Doubt,
+    Origin,
+    Pass,
+    Replica,
+    ScanState,
+    Work,
+    slots_of_shard,
+)
 from ffscan.state._slots import ALL_SLOTS, Slots, SlotSet
+from ffscan.state._topology import Assumption, Node
 
-VERSION = 2
+VERSION = 3
 MAX_TOKEN_LENGTH = 1 << 20
 _MAX_JSON_BYTES = 16 << 20
 _CHECKSUM_BYTES = 6
+_LACKING: dict[int, list[Any]] = {1: [UNSHARDED, None, []], 2: [None, []], 3: []}
+"""The last fields, as they are for a version that does not have them."""
 
 
 def encode(state: ScanState) -> str:
@@ -37,7 +50,11 @@ def encode(state: ScanState) -> str:
         origin and [origin.cluster, origin.db, sorted(origin.ids)],
     ]
     version = 1
-    if state.shard != UNSHARDED:
+    if state.work or state.assumed:
+        version = 3
+        names = sorted(each.name for each in state.assumed)
+        fields += [state.shard, state.work and _work_fields(state.work), names]
+    elif state.shard != UNSHARDED:
         version = 2
         fields.append(state.shard)
     return _seal(zlib.compress(json.dumps(fields, separators=(",", ":")).encode()), version)
@@ -65,8 +82,8 @@ def decode(token: str) -> ScanState:
         if _seal(body, version) != token:
             raise ValueError("checksum")
         fields = json.loads(zlib.decompressobj().decompress(body, _MAX_JSON_BYTES))
-        return _state(*fields, UNSHARDED) if version == 1 else _state(*fields)
-    except (ValueError, TypeError, AttributeError, RecursionError, zlib.error):
+        return _state(*fields, *_LACKING[version])
+    except (ValueError, TypeError, AttributeError, KeyError, RecursionError, zlib.error):
         raise _refusal("is cut short or altered") from None
 
 
@@ -129,8 +146,41 @@ def _pass(*fields: Any) -> Pass:
     )
 
 
+def _work_fields(work: Work) -> list[Any]:
+    since = [
+        [n.id, n.process, n.stream, n.epoch, n.sent, n.received, _hex(n.owned)] for n in work.since
+    ]
+    flags = work.writes, work.has_same_primaries, work.is_done
+    return [since, _hex(work.gone), _hex(work.roamed), *flags, work.place]
+
+
+def _work(*fields: Any) -> Work:
+    since, gone, roamed, writes, has_same_primaries, is_done, place = fields
+    return Work(
+        since=tuple(_primary(*each) for each in since),
+        writes=writes,
+        gone=_slots(gone),
+        roamed=_slots(roamed),
+        has_same_primaries=has_same_primaries,
+        is_done=is_done,
+        place=place,
+    )
+
+
+def _primary(*fields: Any) -> Node:
+    id, process, stream, epoch, sent, received, owned = fields
+    counts = {"epoch": epoch, "sent": sent, "received": received}
+    return Node(id=id, process=process, stream=stream, owned=_slots(owned), **counts)
+
+
+def _is_founded(current: Pass) -> bool:
+    """A pass of ffscan 0.1.0 took slot order on trust. Such a one is begun again."""
+    return not current.slot_cursors or current.landmarks is not None
+
+
 def _state(*fields: Any) -> ScanState:
-    match, type_name, sets, passes, trust_cursors, survey_due, origin, shard = fields
+    match, type_name, sets, passes, trust_cursors, survey_due, origin, *later = fields
+    shard, work, assumed = later
     slots_of_shard(shard)  # Refuses one that does not exist.
     done, skipped, dropped, oversized, replica_slots = map(_slots, sets)
     if origin:
@@ -139,7 +189,7 @@ def _state(*fields: Any) -> ScanState:
     return ScanState(
         filter=KeyFilter(stored_pattern(match), type_name),
         slots=Slots(done, skipped),
-        passes=tuple(_pass(*each) for each in passes),
+        passes=tuple(filter(_is_founded, (_pass(*each) for each in passes))),
         dropped=dropped,
         oversized=oversized,
         replica_slots=replica_slots,
@@ -147,4 +197,6 @@ def _state(*fields: Any) -> ScanState:
         survey_due=survey_due,
         origin=origin,
         shard=tuple(shard),
+        work=work and _work(*work),
+        assumed=frozenset(Assumption[name] for name in assumed),
     )

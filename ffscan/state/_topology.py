@@ -1,5 +1,6 @@
 """What nodes say about themselves, and what follows from hearing all of them."""
 
+import enum
 import functools
 from collections.abc import Sequence
 
@@ -34,16 +35,18 @@ class Node:
     """A replica's primary. None on a primary."""
     mirrored: SlotSet = NO_SLOTS
     """The slots that a linked and synced replica believes its primary to own."""
-    offset: int = 0
+    offset: int = attrs.field(default=0, eq=False)
     """Its position in the replication stream."""
     stream: str = ""
-    """The id of that stream. A node that is promoted begins a new one."""
+    """The id of that stream, which a promotion begins anew. A standalone server adds its role."""
     sent: int = 0
     """A count that changes whenever a key leaves by MIGRATE, with or without a mark."""
     received: int = 0
     """A count that changes whenever a key arrives by MIGRATE."""
     setslots: int | None = None
     """A count of the commands that set or clear a mark, or give up a slot. None if unknown."""
+    counts_moves: bool = True
+    """Whether `sent` and `received` are real. Some services hide them, and they then read 0."""
 
     @property
     def serving(self) -> bool:
@@ -67,18 +70,6 @@ class Node:
         """The slots whose keys are all here, as far as this node knows."""
         return self.owned - self.marked if self.serving else NO_SLOTS
 
-    def until(self, later: "Node") -> "Node":
-        """The word for a page that was read between this word and a later one."""
-        return attrs.evolve(
-            later,
-            ok=self.serving and later.ok and self.process == later.process,
-            owned=self.owned & later.owned,
-            migrating=self.migrating | later.migrating,
-            importing=self.importing | later.importing,
-            offset=self.offset,
-            received=self.received,
-        )
-
 
 @attrs.frozen(kw_only=True)
 class Absence:
@@ -93,6 +84,14 @@ class Absence:
     reason: str = "it does not answer"
 
 
+class Assumption(enum.StrEnum):
+    """What a result takes on trust, because a server does not give the evidence."""
+
+    NO_UNSEEN_MIGRATION = "no migration was undone, since a node does not count moved keys in INFO"
+    NO_DEMOTION = "the server stayed the primary, since it does not tell its role in INFO"
+    SOUND_PROXY = "the proxy's SCAN misses no key, since it hides the servers behind it"
+
+
 @attrs.frozen(slots=False)
 class Topology:
     """The result of a survey: every node that answered."""
@@ -105,6 +104,7 @@ class Topology:
     lost_marks: SlotSet = attrs.field(default=NO_SLOTS, kw_only=True)
     """Marks from the survey's earlier round, on nodes that have since gone silent or restarted."""
     absent: Sequence[Absence] = attrs.field(default=(), kw_only=True)
+    is_proxy: bool = attrs.field(default=False, kw_only=True)
 
     @functools.cached_property
     def by_id(self) -> dict[str, Node]:
@@ -124,60 +124,16 @@ class Topology:
         """The slots whose keys may be spread over several primaries."""
         return SlotSet.union(node.marked for node in self.primaries) | self.lost_marks
 
-    @functools.cached_property
-    def disputed(self) -> SlotSet:
-        """The slots that cannot be read until the cluster settles.
-
-        Two primaries claim the slot; or one does, and a silent one is said to own it at a later
-        epoch; or a replica has a mark on it, and the primary behind that mark is silent.
-        """
-        seen = disputed = NO_SLOTS
-        for node in self.nodes:
-            if node.serving:
-                disputed |= seen & node.owned
-                taken_over = (slots for epoch, slots in self.hearsay if epoch > node.epoch)
-                disputed |= node.owned & SlotSet.union(taken_over)
-                seen |= node.owned
-            elif node.follows is not None and node.follows not in self.by_id:
-                disputed |= node.marked
-        return disputed
-
-    @functools.cached_property
-    def astray(self) -> SlotSet:
-        """The slots whose keys are leaving for a primary that does not say so, or is silent."""
-        importing = SlotSet.union(node.importing for node in self.primaries)
-        leaving = SlotSet.union(node.migrating & node.owned for node in self.primaries)
-        return (leaving - importing) | self.lost_marks
-
     @property
-    def readable(self) -> SlotSet:
-        """The slots that can be read without any absent node."""
-        return self.claimed - self.astray if self.absent else self.claimed
-
-    def after(self, earlier: "Topology") -> "Topology":
-        """This round of a survey and the one just before it, as one survey.
-
-        Nodes answer at different moments. Two rounds put them in order: each node's `sent` is
-        from before a look at every node's marks, and its `received` from after one.
-        """
-
-        def joined(node: Node) -> Node:
-            was = earlier.by_id.get(node.id)
-            if was is None or was.process != node.process:
-                return attrs.evolve(node, sent=-1)
-            return attrs.evolve(
-                node,
-                migrating=node.migrating | was.migrating,
-                importing=node.importing | was.importing,
-                sent=was.sent,
-            )
-
-        both = attrs.evolve(self, nodes=[joined(node) for node in self.nodes])
-        return attrs.evolve(both, lost_marks=earlier.open - both.open)
+    def assumed(self) -> frozenset[Assumption]:
+        """What any credit that rests on this survey takes on trust."""
+        if self.is_proxy:
+            return frozenset([Assumption.SOUND_PROXY])
+        if not all(node.counts_moves for node in self.primaries):
+            return frozenset([Assumption.NO_UNSEEN_MIGRATION])
+        if not self.cluster and not all(node.stream for node in self.nodes):
+            return frozenset([Assumption.NO_DEMOTION])
+        return frozenset()
 
     def replicas(self, primary: str) -> list[Node]:
         return [node for node in self.nodes if node.follows == primary]
-
-    def claimed_outside(self, shard: frozenset[str]) -> SlotSet:
-        """The slots that a serving primary claims, other than the nodes in `shard`."""
-        return SlotSet.union(n.owned for n in self.primaries if n.ok and n.id not in shard)

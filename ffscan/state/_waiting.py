@@ -12,6 +12,7 @@ from typing import NamedTuple
 import attrs
 
 from ffscan._errors import AccessError, NodeError, ScanError, StallError, UncoveredSlotsError
+from ffscan.state import _rule
 from ffscan.state._messages import (
     Abandoned,
     Failed,
@@ -24,9 +25,9 @@ from ffscan.state._messages import (
 )
 from ffscan.state._model import ScanState
 from ffscan.state._resume import reopen
-from ffscan.state._rule import absorb, next_addresses
 from ffscan.state._slots import SlotSet
 from ffscan.state._topology import SOCKET_MARK, Topology
+from ffscan.state._transitions import absorb, next_addresses
 
 _SURVEY_PERIOD = 1.0
 """Seconds between the surveys that turn reading into credit while passes are still running."""
@@ -128,7 +129,7 @@ def step(state: ScanState, watch: Watch, observation: Observation, now: float) -
         watch = _count_setbacks(state, after, watch, now)
 
     queue = observation.request.queue
-    finished = after.finished and watch.topology is not None
+    finished = not after.remaining and watch.topology is not None
     if keys or finished or _has_advanced(state, after, observation):
         misses = {each: n for each, n in watch.misses.items() if each not in (queue, _SURVEYS)}
         if misses != watch.misses or watch.waiting_since is not None:
@@ -161,7 +162,7 @@ def _note_survey(state: ScanState, watch: Watch, survey: Surveyed, now: float) -
     # In a large cluster, routine surveys keep to a tenth of the time.
     pause = max(_SURVEY_PERIOD, 9 * survey.took)
     topology = survey.topology
-    hopeful = topology.readable | _awaited(topology, watch.allow_non_covered_slots)
+    hopeful = _readable(topology) | _awaited(topology, watch.allow_non_covered_slots)
     since = now if watch.hopeless_since is None else watch.hopeless_since
     return attrs.evolve(
         watch,
@@ -224,7 +225,7 @@ def _count_setbacks(before: ScanState, after: ScanState, watch: Watch, now: floa
 def _wait_or_stop(state: ScanState, watch: Watch, observation: Observation, now: float) -> Step:
     assert watch.waiting_since is not None
     waited, topology = now - watch.waiting_since, watch.topology
-    if isinstance(observation, Surveyed) and topology and not state.remaining & topology.readable:
+    if isinstance(observation, Surveyed) and topology and not state.remaining & _readable(topology):
         # A single survey can catch a failover halfway, when neither node claims the slots.
         hopeless_for = 0 if watch.hopeless_since is None else now - watch.hopeless_since
         if waited >= watch.patience or min(waited, hopeless_for) >= _HANDOVER:
@@ -245,10 +246,15 @@ def _is_stuck(state: ScanState, watch: Watch, observation: Observation) -> bool:
     return all_missed and isinstance(observation, Surveyed | Failed)
 
 
+def _readable(topology: Topology) -> SlotSet:
+    """The slots that can be read without any absent node."""
+    return topology.claimed - _rule.astray(topology) if topology.absent else topology.claimed
+
+
 def _awaited(topology: Topology, gaps_allowed: bool) -> SlotSet:
     """What absent primaries may hold. With gaps allowed, a hopeless one is not waited for."""
     return SlotSet.union(
-        each.slots | topology.astray
+        each.slots | _rule.astray(topology)
         for each in topology.absent
         if not (gaps_allowed and each.failed and not topology.replicas(each.id))
     )
@@ -267,7 +273,8 @@ def _give_up(state: ScanState, watch: Watch, topology: Topology) -> Step:
 
 def _diagnose(state: ScanState, watch: Watch) -> str:
     if topology := watch.topology:
-        disputed, migrating = state.remaining & topology.disputed, state.remaining & topology.open
+        disputed = state.remaining & _rule.disputed(topology)
+        migrating = state.remaining & topology.open
         down = [node.address for node in topology.primaries if not node.ok]
         if disputed:
             return f"the cluster has not settled who owns {disputed}"

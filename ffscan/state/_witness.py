@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from ffscan._errors import NodeError
+from ffscan.state import _rule
 from ffscan.state._node_replies import parse_node, standalone_node
 from ffscan.state._replies import (
     Command,
@@ -28,8 +29,6 @@ class Witnessed:
     witness: Node
     listing: bytes = b""
     """The node's reply to CLUSTER NODES."""
-    shows_counts: bool = False
-    """Whether its counts of commands are real. Some services hide them, and they then read 0."""
 
 
 def witnessing(
@@ -67,17 +66,13 @@ def witnessing(
         del values[len(witness) : -len(witness) : 2]
     before = _split(address, socket, values[: len(witness)], 0)
     after = _split(address, socket, values[len(witness) :], count)
-    return attrs.evolve(after, witness=before.witness.until(after.witness))
+    return attrs.evolve(after, witness=_rule.between(before.witness, after.witness))
 
 
-def info_commands(*, cluster: bool, replication: bool) -> list[Command]:
+def info_commands(*, cluster: bool) -> list[Command]:
     """One command for each section, since Redis 6.2 refuses to give several at once."""
-    commands: list[Command] = [("INFO", "server")]
-    if cluster:
-        commands.append(("INFO", "commandstats"))
-    if replication:
-        commands.append(("INFO", "replication"))
-    return commands
+    sections = ["server", "replication", "commandstats"] if cluster else ["server", "replication"]
+    return [("INFO", section) for section in sections]
 
 
 def _results(replies: list[Any]) -> list[Any]:
@@ -90,8 +85,5 @@ def _results(replies: list[Any]) -> list[Any]:
 
 def _split(address: str, socket: str, values: list[Any], count: int) -> Witnessed:
     listing, health, *info = (expect(value, bytes) for value in values[count:])
-    about = b"".join(info)
-    witness = parse_node(address, socket, listing, health, about)
-    # The witness's own CLUSTER NODES has been counted, unless such commands are kept out of sight.
-    shows_counts = b"cmdstat_cluster" in about and witness.setslots is not None
-    return Witnessed(raise_first_error(values[:count]), witness, listing, shows_counts)
+    witness = parse_node(address, socket, listing, health, b"".join(info))
+    return Witnessed(raise_first_error(values[:count]), witness, listing)

@@ -60,7 +60,7 @@ def test_the_cluster_grants_make_up_for_a_denial_of_all_that_is_dangerous(old):
 
 async def test_the_witness_names_the_process(old):
     async with ffscan.connect(old.url) as client:
-        said = await internals(client).nodes.witnessed(old.primaries[0].address, replication=True)
+        said = await internals(client).nodes.witnessed(old.primaries[0].address)
     assert said.witness.process == old.primaries[0].info("server", "run_id")
 
 

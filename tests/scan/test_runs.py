@@ -2,7 +2,7 @@
 
 import ffscan
 from ffscan._io.client import internals
-from ffscan.state._calm import Calm
+from ffscan._scan.runs import Calm
 from tests.support.servers import KIND
 
 

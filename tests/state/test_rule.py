@@ -24,6 +24,7 @@ from ffscan.state import (
     Topology,
     advance,
     check_epoch,
+    join_rounds,
     key_slot,
     keys_of,
     next_addresses,
@@ -135,7 +136,7 @@ def test_a_page_that_bears_on_many_slots_is_repeated_before_they_are_all_listed(
 
 def test_a_mark_holds_when_its_node_is_silent_in_a_surveys_second_round(begun):
     state = advance(begun, page(begun, source := attrs.evolve(A, sent=1)))
-    topology = Topology([source]).after(Topology([source, attrs.evolve(B, importing=BAR)]))
+    topology = join_rounds(Topology([source, attrs.evolve(B, importing=BAR)]), Topology([source]))
     state = advance(state, Surveyed(Survey.of(state), topology))
     assert state.slots.done == LOW - BAR
     assert [type(each) for each in next_addresses(state, topology)] == [Survey]

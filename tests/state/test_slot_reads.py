@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from ffscan.state import Listing, ReadSlots, ScanState, SlotsRead, advance, keys_of
-from ffscan.state._listing import _may_have_sent_elsewhere
+from ffscan.state._listing import _live_primaries
 from ffscan.state._witness import Witnessed
 from tests.state.test_rule import BAR, A, B
 
@@ -37,12 +37,9 @@ def test_another_node_between_its_two_listings(marked, change, whole):
     assert earns_credit(read(*looks)) is whole
 
 
-@pytest.mark.parametrize(
-    ("change", "whole"), [({"sent": 1}, True), ({"sent": 1, "received": 1}, False)]
-)
-def test_the_owner_may_be_the_one_that_is_listed_twice(change, whole):
-    looks = (OWNER, []), (IMPORTER, []), (attrs.evolve(OWNER, **change), [])
-    assert earns_credit(read(*looks)) is whole
+def test_the_owner_must_be_listed_between_the_others():
+    """In any other order, a key that goes from one of the others to another would be missed."""
+    assert not earns_credit(read((OWNER, []), (IMPORTER, []), (OWNER, [])))
 
 
 @pytest.mark.parametrize(("other", "whole"), [(IMPORTER, True), (B, False)])
@@ -72,7 +69,8 @@ def test_none_means_expired_unless_the_node_has_sent_keys_since(sent, delivered)
 def test_keys_may_have_gone_to_an_unasked_primary_unless_it_is_dead(flags, change, expected):
     listing = f"unasked :0@0 {flags} - 0 0 0 disconnected\n".encode()
     said = Witnessed([], attrs.evolve(OWNER, **change), listing)
-    assert _may_have_sent_elsewhere(ReadSlots(BAR, OWNER, ()), said) == expected
+    owner = Listing(said.witness, {BAR.lowest: []}, _live_primaries(said))
+    assert earns_credit(SlotsRead(ReadSlots(BAR, OWNER, ()), [owner])) is not expected
 
 
 @pytest.mark.parametrize("change", [{"setslots": 1}, {"epoch": 9}, {"owned": A.owned - BAR}])
