@@ -7,7 +7,8 @@ import attrs
 
 from ffscan._errors import ConfigError, ServerError
 from ffscan._io.connection import pack
-from ffscan._io.replies import parse_time, raise_first_error
+from ffscan._io.replies import parse_time
+from ffscan.state._replies import raise_first_error
 
 _MULTI, _EXEC = pack([("MULTI",), ("EXEC",)])
 

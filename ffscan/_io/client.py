@@ -18,13 +18,14 @@ from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._io.faults import is_passing
 from ffscan._io.guard import to_bytes
 from ffscan._io.nodes import Nodes
-from ffscan._io.replies import has_errors, parse_list, raise_first_error, transaction_outcome
+from ffscan._io.replies import parse_list
 from ffscan._io.router import Router
 from ffscan._io.scripts import Scripts, note_repeatable, own_error
 from ffscan._io.sentinel import open_sentinels
 from ffscan._io.sockets import SOCKETS
 from ffscan._tasks import require_trio, shielded_background
 from ffscan._text import log, printable
+from ffscan.state._replies import has_errors, raise_first_error, transaction_outcome
 
 T = TypeVar("T")
 

@@ -1,6 +1,5 @@
 """Where a password comes from."""
 
-import codecs
 import contextlib
 import functools
 import os
@@ -93,8 +92,8 @@ def encode(secret: str | bytes) -> bytes:
 
 
 def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(1 << 16).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n")
+    with open(path, encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        return encode(file.read(1 << 16).rstrip("\r\n"))
 
 
 _read_pipe = functools.cache(_read)  # A pipe can be read once.
@@ -109,6 +108,4 @@ def _read_password(path: str | os.PathLike[str]) -> bytes:
         raise ConfigError(f"cannot read password_file ({reason}); check its path") from None
     if not password:
         raise ConfigError("password_file is empty; write the password into it")
-    if password.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and b"\0" in password:
-        raise ConfigError("password_file is UTF-16; save it as UTF-8")
     return password

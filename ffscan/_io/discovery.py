@@ -9,12 +9,12 @@ from ffscan._errors import AccessError, NodeError, ServerError
 from ffscan._io.faults import LOST, UNREACHABLE, unreachable
 from ffscan._io.greeting import introduce
 from ffscan._io.nodes import Nodes
-from ffscan._io.replies import MalformedReplyError
 from ffscan._io.sentinel import Sentinels
 from ffscan._io.view import Absentee, View
 from ffscan._tasks import open_nursery
 from ffscan.state import Node, Peer, Topology, parse_peers
 from ffscan.state._node_replies import last_heard
+from ffscan.state._replies import MalformedReplyError
 from ffscan.state._surveys import silent_among, topology_of
 
 

@@ -2,8 +2,9 @@
 
 from ffscan._errors import AccessError, ConfigError, NodeError, ServerError
 from ffscan._io.nodes import Nodes
-from ffscan._io.replies import MalformedReplyError, expect, info_field
 from ffscan._text import log
+from ffscan.state._node_replies import info_field
+from ffscan.state._replies import MalformedReplyError, expect
 
 
 async def introduce(nodes: Nodes, seed: str) -> bytes | None:

@@ -14,10 +14,10 @@ from ffscan._io import faults
 from ffscan._io.batch import Batch, Replies
 from ffscan._io.client import Client, internals
 from ffscan._io.connection import Command, pack
-from ffscan._io.replies import has_errors
 from ffscan._io.router import Router
 from ffscan._tasks import back_off
 from ffscan.state._budget import spans
+from ffscan.state._replies import has_errors
 
 _COMMANDS_PER_FLUSH = 3000
 """So many cheap reads take a server a millisecond or two."""

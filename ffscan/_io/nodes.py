@@ -9,9 +9,9 @@ import trio
 from ffscan._io.connection import Command, Connection, Link, Transport
 from ffscan._io.endpoint import Endpoint
 from ffscan._io.faults import client_closed
-from ffscan._io.replies import MalformedReplyError
 from ffscan._io.witness import Witnessed, witnessed
 from ffscan._tasks import Owner, acquire
+from ffscan.state._replies import MalformedReplyError
 
 T = TypeVar("T")
 

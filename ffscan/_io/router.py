@@ -23,11 +23,11 @@ from ffscan._io.faults import Redirect
 from ffscan._io.gauge import Gauge
 from ffscan._io.nodes import Nodes
 from ffscan._io.outbox import Outbox
-from ffscan._io.replies import has_errors
 from ffscan._io.view import View
 from ffscan._tasks import Owner, back_off, open_nursery
 from ffscan.state import key_slot
 from ffscan.state._budget import USUAL_BYTES, spans
+from ffscan.state._replies import has_errors
 
 CHUNK_ENTRIES = 2000
 

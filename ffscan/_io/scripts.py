@@ -22,8 +22,8 @@ from ffscan._errors import AccessError, NodeError, ServerError
 from ffscan._io import faults, guard
 from ffscan._io.batch import Batch, Reading, Replies, in_transaction
 from ffscan._io.connection import Command, pack
-from ffscan._io.replies import MalformedReplyError, has_errors, transaction_outcome
 from ffscan._io.router import Router
+from ffscan.state._replies import MalformedReplyError, has_errors, transaction_outcome
 
 Send = Callable[[Batch], Awaitable[Replies]]
 """One of the router's ways to send a batch."""

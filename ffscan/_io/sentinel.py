@@ -18,9 +18,9 @@ from ffscan._errors import AccessError, ConfigError, Error, NodeError, ServerErr
 from ffscan._io import faults
 from ffscan._io.connection import Connection, Link, Transport
 from ffscan._io.endpoint import Endpoint
-from ffscan._io.replies import MalformedReplyError, raise_first_error
 from ffscan._tasks import acquire, shielded_background
 from ffscan._text import log, printable
+from ffscan.state._replies import MalformedReplyError, raise_first_error
 from ffscan.state._sentinels import Opinion, parse_fields, parse_opinion, questions, verdict
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import attrs
 
 from ffscan._errors import NodeError
-from ffscan._io.replies import Peer
 from ffscan.state import ALL_SLOTS, Topology
+from ffscan.state._node_replies import Peer
 
 
 @attrs.frozen

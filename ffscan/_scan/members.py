@@ -10,7 +10,6 @@ import trio
 from ffscan._errors import ConfigError, Error, ScanError, ServerError, TokenError
 from ffscan._io.client import PATIENCE, Client, internals
 from ffscan._io.connection import Command, Link
-from ffscan._io.replies import MalformedReplyError, expect, parse_page
 from ffscan._io.touching import count_uses
 from ffscan._io.witness import witnessed
 from ffscan._scan.notices import Notices
@@ -20,6 +19,7 @@ from ffscan._tasks import back_off
 from ffscan._text import printable
 from ffscan.state import Failed, KeyFilter, MemberState, Node, ScanState, Survey, Surveyed
 from ffscan.state._member_rule import SCAN_COMMANDS, Answer, NotHere, Read, Walk, turn
+from ffscan.state._replies import MalformedReplyError, expect, parse_page
 
 _DEFAULT_COUNT = 1000
 """Less than for keys, because a hash's page carries its values."""

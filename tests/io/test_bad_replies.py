@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ffscan
 from ffscan._io import replies
-from ffscan.state import _node_replies
+from ffscan.state import _node_replies, _replies
 from tests.support.mock import Raw, answering, listening
 
 OK = Raw(b"+OK\r\n")
@@ -53,16 +53,17 @@ def test_what_a_node_says_is_parsed_or_refused(listing, info):
         lambda: _node_replies.parse_peers(listing),
         lambda: _node_replies.last_heard(listing),
     ):
-        with contextlib.suppress(replies.MalformedReplyError):
+        with contextlib.suppress(_replies.MalformedReplyError):
             assert parse() is not None
 
 
 @given(values)
 def test_any_value_is_parsed_or_refused_in_the_node_s_name(value):
-    for name in "page", "keys", "time", "score", "scored":
+    of_scans = _replies.parse_page, _replies.parse_keys
+    for parse in *of_scans, replies.parse_time, replies.parse_score, replies.parse_scored:
         error = None
         try:
-            getattr(replies, f"parse_{name}")(value, "a:1")
+            parse(value, "a:1")
         except ffscan.ServerError as caught:
             error = caught
         assert error is None or str(error).startswith("a:1 sent a malformed reply")

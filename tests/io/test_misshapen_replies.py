@@ -3,7 +3,7 @@
 import pytest
 
 import ffscan
-from ffscan._io.replies import MalformedReplyError
+from ffscan.state._replies import MalformedReplyError
 from tests.support.mock import answering
 
 

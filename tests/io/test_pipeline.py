@@ -9,8 +9,8 @@ import trio
 import ffscan
 from ffscan._io import faults, router
 from ffscan._io.client import internals
-from ffscan._io.replies import MalformedReplyError
 from ffscan.state import key_slot
+from ffscan.state._replies import MalformedReplyError
 from tests.support import inline
 from tests.support.servers import everywhere, now_ms
 

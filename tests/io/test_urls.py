@@ -212,9 +212,6 @@ def test_a_password_that_is_not_utf8_works_from_every_source(server, monkeypatch
     assert set(ffscan.scan_keys(url, credential_provider=Provider())) == keys
     monkeypatch.setenv("FFSCAN_PASSWORD", text)
     assert set(ffscan.scan_keys(url)) == keys
-    file.write_text("secret", encoding="utf-16")
-    with pytest.raises(ffscan.ConfigError, match="UTF-16"):
-        ffscan.scan_keys(url, password_file=file)
 
 
 async def test_postgres_says_that_it_cannot_send_such_a_password():
