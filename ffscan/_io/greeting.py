@@ -1,17 +1,39 @@
 """Telling a cluster from a standalone server or a proxy. A shard must never pass for the whole."""
 
+from typing import NamedTuple
+
 from ffscan._errors import AccessError, ConfigError, NodeError, ServerError
 from ffscan._io.nodes import Nodes
 from ffscan._text import log
 from ffscan.state._node_replies import info_field
 from ffscan.state._replies import MalformedReplyError, expect
+from ffscan.state._surveys import most_telling
 
 
-async def introduce(nodes: Nodes, seed: str) -> bytes | None:
-    """The seed's reply to CLUSTER NODES, or None if it is to be used as one server."""
+class Greeting(NamedTuple):
+    """What is behind a seed."""
+
+    seed: str
+    listing: bytes | None = None
+    """Its reply to CLUSTER NODES, or None if it is to be used as one server."""
+    is_proxy: bool = False
+
+
+async def greet(nodes: Nodes) -> Greeting:
+    """Find out what is behind the first seed that answers."""
+    errors = []
+    for seed in nodes.endpoint.seeds:
+        try:
+            return await _introduce(nodes, seed)
+        except NodeError as error:
+            errors.append(error)
+    raise most_telling(errors)
+
+
+async def _introduce(nodes: Nodes, seed: str) -> Greeting:
     (listing,) = await nodes.ask(seed, ("CLUSTER", "NODES"))
     if isinstance(listing, bytes):
-        return listing
+        return Greeting(seed, listing)
     if isinstance(listing, NodeError) and listing.code != "NOPERM":
         raise listing
 
@@ -46,7 +68,8 @@ async def introduce(nodes: Nodes, seed: str) -> bytes | None:
             "found; allow that command (+cluster|nodes)",
             node=seed,
         )
-    if not disabled and not isinstance(listing, AccessError):
+    is_proxy = not disabled and not isinstance(listing, AccessError)
+    if is_proxy:
         log.warning(
             "%s has no CLUSTER command, so it is taken for a proxy and used as one server: "
             "a scan's guarantee is the proxy's",
@@ -56,7 +79,7 @@ async def introduce(nodes: Nodes, seed: str) -> bytes | None:
         log.warning("%s is a replica, and may lack keys that its primary has", seed)
     if len(nodes.endpoint.seeds) > 1:
         log.warning("%s is no cluster, so the URL's other addresses are not used", seed)
-    return None
+    return Greeting(seed, is_proxy=is_proxy)
 
 
 def _fields(hello: list[object], seed: str) -> dict[bytes, object]:

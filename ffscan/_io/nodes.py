@@ -9,13 +9,14 @@ import trio
 from ffscan._io.connection import Command, Connection, Link, Transport
 from ffscan._io.endpoint import Endpoint
 from ffscan._io.faults import client_closed
-from ffscan._io.witness import Witnessed, witnessed
+from ffscan._io.witness import witnessed
 from ffscan._tasks import Owner, acquire
 from ffscan.state._replies import MalformedReplyError
+from ffscan.state._witness import Witnessed
 
 T = TypeVar("T")
 
-_MAX_AT_ONCE = 64
+MAX_AT_ONCE = 64
 
 
 class Nodes:
@@ -28,7 +29,7 @@ class Nodes:
         self._transport = transport
         self._closed = False
         self._connections: dict[str, Connection] = {}
-        self._room = trio.Semaphore(_MAX_AT_ONCE)
+        self._room = trio.Semaphore(MAX_AT_ONCE)
 
     async def converse(self, address: str, talk: Callable[[Link], T]) -> T:
         """Let `talk` use the link to `address`. Raises `Error` if closed or inherited."""
@@ -56,10 +57,6 @@ class Nodes:
         """Run commands on `address`, along with what the node says about itself."""
         talk = functools.partial(witnessed, commands=commands, cluster=self.cluster)
         return await self.converse(address, talk)
-
-    def is_open(self, address: str) -> bool:
-        """Whether `address` has been talked to, and has not been dropped since."""
-        return address in self._connections
 
     def keep_only(self, addresses: Collection[str]) -> None:
         """Close the connections to all other addresses."""

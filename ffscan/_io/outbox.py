@@ -52,11 +52,20 @@ class Outbox:
     """The queue for one address. A task must call `run` to have it flushed."""
 
     def __init__(
-        self, connection: Connection, address: str, gauge: Gauge, lender: Callable[[], Nodes | None]
+        self,
+        connection: Connection,
+        address: str,
+        gauge: Gauge,
+        *,
+        lender: Callable[[], Nodes | None],
+        surveyed: Callable[[], str | None],
     ) -> None:
         self._connection = connection
         self._gauge = gauge
         self._lender = lender
+        self._surveyed = surveyed
+        """Tells which process the latest survey has found at this address, if any."""
+        self._process = surveyed()
         self._may_borrow = True
         """Until its own connection is opened: a change of link restarts member cursors."""
         self._address = address
@@ -124,6 +133,7 @@ class Outbox:
             count_uses(link, requests[0].is_use)
             return bounded(link)
 
+        self._follow_surveys()
         try:
             values, link_name = await self._converse(talk)
         except NodeError as error:
@@ -146,6 +156,13 @@ class Outbox:
             time_reply = values[0] if request.wants_time else None
             request.answer(Replies(own_values, self._address, link_name, time_reply))
             start += request.count
+
+    def _follow_surveys(self) -> None:
+        """Hang up if the address now leads to another process. The old one may still be running."""
+        process = self._surveyed()
+        if process and process != self._process:
+            self._connection.close()
+            self._process = process
 
     async def _converse(self, talk: Callable[[Link], T]) -> T:
         """A node with little room is spared a second connection, if a scan has one to it."""

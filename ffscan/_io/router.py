@@ -23,11 +23,11 @@ from ffscan._io.faults import Redirect
 from ffscan._io.gauge import Gauge
 from ffscan._io.nodes import Nodes
 from ffscan._io.outbox import Outbox
-from ffscan._io.view import View
 from ffscan._tasks import Owner, back_off, open_nursery
 from ffscan.state import key_slot
 from ffscan.state._budget import USUAL_BYTES, spans
 from ffscan.state._replies import has_errors
+from ffscan.state._view import View
 
 CHUNK_ENTRIES = 2000
 
@@ -235,7 +235,13 @@ class Router:
         self._refuse_if_closed()
         if address not in self._outboxes:
             connection = self._transport(self._endpoint, address)
-            outbox = Outbox(connection, address, self.gauge(address), lambda: self.lender)
+            outbox = Outbox(
+                connection,
+                address,
+                self.gauge(address),
+                lender=lambda: self.lender,
+                surveyed=lambda: self._discovery.view.processes.get(address),
+            )
             self._outboxes[address] = outbox
             self._nursery.start_soon(outbox.run)
         return self._outboxes[address]

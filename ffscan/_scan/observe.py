@@ -2,15 +2,14 @@
 
 import collections
 import functools
+import itertools
+from typing import Any
 
-import attrs
 import trio
 
 from ffscan._errors import ServerError
 from ffscan._io.client import Client, internals
-from ffscan._io.connection import Link
-from ffscan._io.witness import Witnessed, witnessed
-from ffscan._scan.listing import read_slots
+from ffscan._io.errands import carry_out, run_errand
 from ffscan._scan.notices import Notices, unknown_type
 from ffscan._scan.options import Options
 from ffscan._scan.runs import Calm, Run
@@ -31,10 +30,9 @@ from ffscan.state import (
     Topology,
 )
 from ffscan.state._cursors import wants_sample
-from ffscan.state._listing import CannotList, unlistable
-from ffscan.state._pages import page_of
-from ffscan.state._rule import between, join_rounds, needs_second_round
-from ffscan.state._surveys import absence_of
+from ffscan.state._errands import Errand
+from ffscan.state._listing import CannotList, reading_slots, unlistable
+from ffscan.state._pages import reading_replica
 
 _LONGEST_RUN = 0.1
 """Seconds. After a run of pages that took longer, runs shrink: surveys wait for the connection."""
@@ -42,14 +40,7 @@ _LONGEST_RUN = 0.1
 
 async def survey(client: Client) -> Topology:
     """A whole survey, with the nodes that were absent. Raises `ServerError` if there is none."""
-    discovery = internals(client).discovery
-    view = await discovery.survey()
-    topology = view.topology
-    if needs_second_round(topology):
-        view = await discovery.survey()
-        topology = join_rounds(topology, view.topology)
-    absent = [absence_of(each.peer, each.error) for each in view.absent.values()]
-    return attrs.evolve(topology, absent=absent)
+    return (await internals(client).discovery.survey(whole=True)).topology
 
 
 class Observer:
@@ -134,35 +125,38 @@ class Observer:
         return Surveyed(request, topology, trio.current_time() - started)
 
     async def _scan_replica(self, request: ScanPage, replica: Node) -> PageScanned:
-        nodes, primary = self._nodes, request.node.address
         sizer, most = self._sizer(replica), self._page_size(request)
+        if sizer.needs_trial:
+            trial = functools.partial(sizer.try_out, request=request, most=most)
+            await self._nodes.converse(replica.address, sizer.gauge.bound(trial))
+        misses = itertools.count()
 
-        def read(link: Link) -> Witnessed:
-            sizer.try_out(link, request, most)
-            commands = sizer.commands(request, most)
-            return witnessed(link, commands, cluster=nodes.cluster)
+        async def run(errand: Errand) -> list[Any]:
+            if replica.address in errand.addresses:
+                await trio.sleep(back_off(next(misses)))
+                await self._keep_to_rate(replica, calls=self._calls(request))
+            return await self._run(errand)
 
-        before = (await nodes.witnessed(primary)).witness
-        for misses in range(4):  # Under steady writes, a healthy replica is a moment behind.
-            await trio.sleep(back_off(misses))
-            await self._keep_to_rate(replica, calls=self._calls(request))
-            said = await nodes.converse(replica.address, sizer.gauge.bound(read))
-            if said.witness.offset >= before.offset:
-                break
-        after = (await nodes.witnessed(primary)).witness
-        page = page_of(request, said.values, replica.address, between(before, after))
+        page = await carry_out(
+            reading_replica(request, replica, sizer.commands(request, most)), run
+        )
         sizer.note(page)
-        return attrs.evolve(page, replica=said.witness)
+        return page
 
     async def _read_slots(self, request: ReadSlots) -> SlotsRead:
         # All waiting is done first: the closer the listings are in time, the likelier they count.
         for node in (*request.others, request.node, *request.others):
             await self._keep_to_rate(node)
+        gauges = [self._gauge(node.address) for node in (request.node, *request.others)]
+        errands = reading_slots(request, self._filter, lambda: min(each.budget for each in gauges))
         try:
-            return await read_slots(self._nodes, self._gauge, request, self._filter)
+            return await carry_out(errands, self._run)
         except CannotList as refusal:
             self._notices.warn_once("listing", f"slots that move get another pass: {refusal}")
             return unlistable(request)
+
+    async def _run(self, errand: Errand) -> list[Any]:
+        return await run_errand(self._nodes, errand, self._gauge)
 
     def _sizer(self, node: Node) -> Sizer:
         if node.address not in self._sizers:

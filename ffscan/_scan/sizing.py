@@ -22,9 +22,14 @@ class Sizer:
         self._seen: tuple[int, int] | None = None
         """The latest COUNT that was answered, and the bytes that it brought."""
 
+    @property
+    def needs_trial(self) -> bool:
+        """Whether `try_out` has anything to find out."""
+        return not (self._seen or self._paced)
+
     def try_out(self, link: Link, request: ScanPage, most: int) -> None:
         """Before the first page, find its COUNT with SCANs whose keys are dropped. Blocks."""
-        if self._seen or self._paced:
+        if not self.needs_trial:
             return
         while (count := self._count(most)) < most:
             if self._seen and count < self._seen[0] * GROWTH:

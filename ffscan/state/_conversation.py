@@ -3,13 +3,11 @@
 from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
-import attrs
-
 from ffscan._errors import AccessError, ConfigError, NodeError, ServerError
 from ffscan._text import printable
-from ffscan.state import _rule
+from ffscan.state._errands import Errand, Errands
 from ffscan.state._filter import KeyFilter
-from ffscan.state._listing import CannotList, Errand, reading_slots, unlistable
+from ffscan.state._listing import CannotList, reading_slots, unlistable
 from ffscan.state._messages import (
     Failed,
     Observation,
@@ -21,11 +19,11 @@ from ffscan.state._messages import (
     Survey,
     Surveyed,
 )
-from ffscan.state._node_replies import STANDALONE, Peer, parse_peers
-from ffscan.state._pages import page_commands, page_of
-from ffscan.state._replies import Command, expect
-from ffscan.state._surveys import absence_of, silent_among, topology_of
-from ffscan.state._topology import Node, Topology
+from ffscan.state._node_replies import STANDALONE
+from ffscan.state._pages import page_commands, page_of, reading_replica
+from ffscan.state._replies import Command
+from ffscan.state._surveys import NoCluster, Surveyor, leads_from, standalone_survey
+from ffscan.state._topology import Topology
 from ffscan.state._witness import Witnessed, info_commands, witnessing
 
 T = TypeVar("T")
@@ -33,9 +31,6 @@ T = TypeVar("T")
 _Talk = Generator[tuple[str, Sequence[Command]], list[Any] | Exception, T]
 Conversation = _Talk[Observation]
 """Yields an address and commands, is sent their replies, and returns an observation."""
-
-_Lead = tuple[str, tuple[str, ...]]
-"""A node's id, and the addresses to try for it."""
 
 
 def conversation(
@@ -80,134 +75,52 @@ def conversation(
         return Failed(request, error)
 
 
+def _survey(seeds: Sequence[str], known: Topology | None, db: int) -> _Talk[Topology]:
+    surveyor = Surveyor(seeds, db, locate="{}:{}".format)
+    leads = leads_from(known) if known and known.cluster else []
+    try:
+        return (yield from _one_by_one(surveyor.survey(leads))).topology
+    except NoCluster as seed:
+        address = seed.node
+    said = yield from _witnessed(address, cluster=False)
+    return standalone_survey(said.witness, known, db)
+
+
 def _scan_page(request: ScanPage, commands: list[Command]) -> _Talk[PageScanned]:
-    primary, replica = request.node.address, request.replica
-    if replica is None:
-        said = yield from _witnessed(primary, commands, cluster=request.node.id != STANDALONE)
-        return page_of(request, said.values, primary, said.witness)
-    before = yield from _witnessed(primary)
-    said = yield from _witnessed(replica.address, commands)
-    after = yield from _witnessed(primary)
-    page = page_of(
-        request, said.values, replica.address, _rule.between(before.witness, after.witness)
-    )
-    return attrs.evolve(page, replica=said.witness)
+    if request.replica:
+        return (yield from _one_by_one(reading_replica(request, request.replica, commands)))
+    address = request.node.address
+    said = yield from _witnessed(address, commands, cluster=request.node.id != STANDALONE)
+    return page_of(request, said.values, address, said.witness)
 
 
 def _read_slots(request: ReadSlots, wanted: KeyFilter) -> _Talk[SlotsRead]:
-    errands = reading_slots(request, wanted)
     try:
-        errand = next(errands)
-        while True:
-            try:
-                results = yield from _run(errand)
-            except ServerError as error:
-                errand = errands.throw(error)
-            else:
-                errand = errands.send(results)
-    except StopIteration as end:
-        read: SlotsRead = end.value
-        return read
+        return (yield from _one_by_one(reading_slots(request, wanted)))
     except CannotList:
         return unlistable(request)
 
 
+def _one_by_one(errands: Errands[T]) -> _Talk[T]:
+    """Run errands, asking one address at a time."""
+    try:
+        errand = next(errands)
+        while True:
+            errand = errands.send((yield from _run(errand)))
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
 def _run(errand: Errand) -> _Talk[list[Any]]:
     ask = _witnessed if errand.witnessed else _ask
-    results = []
+    results: list[Any] = []
     for address in errand.addresses:
-        result = yield from ask(address, errand.commands)
-        results.append(result)
-    return results
-
-
-def _survey(seeds: Sequence[str], known: Topology | None, db: int) -> _Talk[Topology]:
-    topology = yield from _round(seeds, known, db)
-    if _rule.needs_second_round(topology):
-        return _rule.join_rounds(topology, (yield from _round(seeds, topology, db)))
-    return topology
-
-
-def _round(seeds: Sequence[str], known: Topology | None, db: int) -> _Talk[Topology]:
-    """A seed only names the nodes: behind a load balancer, it may be another node every time."""
-    if known and known.cluster:
-        topology = yield from _hear_all([(node.id, (node.address,)) for node in known.nodes], db)
-        if topology.nodes:
-            return topology
-    leads: list[_Lead] = []
-    errors = []
-    for seed in seeds:
         try:
-            (listing,) = yield from _ask(seed, [("CLUSTER", "NODES")])
-            if isinstance(listing, ServerError) and "cluster support disabled" in listing.words:
-                said = yield from _witnessed(seed, cluster=False)
-                return Topology([said.witness], cluster=False, db=db)
-            leads += [_lead(peer, seed) for peer in _members(expect(listing, bytes, seed))]
-        except NodeError as error:
-            errors.append(error)
-    if errors and not leads:
-        raise next((error for error in errors if isinstance(error, AccessError)), errors[0])
-    topology = yield from _hear_all(leads, db)
-    if not topology.nodes:
-        addresses = sorted({address for _, each in leads for address in each})
-        raise NodeError(f"no node answers at the addresses that the cluster announces: {addresses}")
-    return topology
-
-
-def _hear_all(leads: list[_Lead], db: int) -> _Talk[Topology]:
-    """Ask these nodes, and all that any of them lists."""
-    heard: dict[str, Node] = {}
-    errors: dict[str, NodeError] = {}
-    listed: list[Peer] = []
-    waiting, called = list(leads), set[_Lead]()
-    while waiting:
-        id, addresses = lead = waiting.pop(0)
-        if id in heard or lead in called:
-            continue
-        called.add(lead)
-        try:
-            said = yield from _hear(id, addresses)
-        except NodeError as error:
-            errors[id] = error
-            continue
-        heard[id] = said.witness
-        peers = _members(said.listing)
-        listed += peers
-        waiting += [_lead(peer, said.witness.address) for peer in peers]
-    silent = silent_among(dict.fromkeys(listed), heard)
-    for peer in silent:
-        if peer.slots and isinstance(errors[peer.id], AccessError):
-            raise errors[peer.id]
-    absent = {peer.id: absence_of(peer, errors[peer.id]) for peer in silent}
-    return attrs.evolve(topology_of(heard.values(), silent, db), absent=list(absent.values()))
-
-
-def _hear(id: str, addresses: tuple[str, ...]) -> _Talk[Witnessed]:
-    failure = NodeError(f"node {id[:8]} has no address")
-    for address in addresses:
-        try:
-            said = yield from _witnessed(address)
-        except AccessError:
-            raise
+            results.append((yield from ask(address, errand.commands)))
         except ServerError as error:
-            failure = NodeError(str(error), node=address)
-            continue
-        if said.witness.id == id:
-            return said
-        failure = NodeError(f"another node than {id[:8]} answers at {address}", node=address)
-    raise failure
-
-
-def _members(listing: bytes) -> list[Peer]:
-    """In a fixed order, so that the same replies always lead to the same commands."""
-    peers = (peer for peer in parse_peers(listing) if "handshake" not in peer.flags)
-    return sorted(peers, key=lambda peer: peer.id)
-
-
-def _lead(peer: Peer, asked: str) -> _Lead:
-    if "myself" in peer.flags and not peer.hosts:
-        return peer.id, (asked,)
-    return peer.id, tuple(f"{host}:{peer.port}" for host in peer.hosts if peer.port)
+            results.append(error)
+    return results
 
 
 def _witnessed(
@@ -226,7 +139,8 @@ def _witnessed(
         said: Witnessed = end.value
     if not said.witness.process:
         raise AccessError(
-            f"{address} has no run_id in INFO, so a restart would go unseen; use ffscan.scan"
+            f"{address} has no run_id in INFO, so a restart would go unseen; use ffscan.scan",
+            node=address,
         )
     return said
 

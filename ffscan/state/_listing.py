@@ -1,12 +1,12 @@
 """The commands of a slot read: listing slots on every primary, and asking for their keys' types."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
 from ffscan._errors import AccessError, Error, NodeError, ServerError
 from ffscan.state._budget import FIRST_COUNT, GROWTH, UNBOUNDED, next_count, spans, weight_of
+from ffscan.state._errands import Errand, Errands, from_all
 from ffscan.state._filter import KeyFilter
 from ffscan.state._messages import Listing, ReadSlots, SlotsRead
 from ffscan.state._node_replies import parse_peers
@@ -20,8 +20,6 @@ from ffscan.state._slot_reads import (
 from ffscan.state._slots import SlotSet
 from ffscan.state._witness import Witnessed
 
-T = TypeVar("T")
-
 _TYPES_AT_ONCE = 500
 _DEAD = frozenset({"fail", "noaddr"})
 """The flags of a node that takes no keys. One that has lost its address may never get `fail`."""
@@ -29,22 +27,6 @@ _DEAD = frozenset({"fail", "noaddr"})
 
 class CannotList(Error):
     """The server lacks a command that a slot read needs, or denies it to this user."""
-
-
-@attrs.frozen
-class Errand:
-    """The same commands for several nodes, which may be asked in any order or all at once.
-
-    Its result has an item for each address: a `Witnessed` if `witnessed`, and else the replies.
-    """
-
-    addresses: Sequence[str]
-    commands: Sequence[Command]
-    witnessed: bool = attrs.field(kw_only=True)
-
-
-Errands = Generator[Errand, list[Any], T]
-"""Is sent each errand's result. If the errand fails, its `ServerError` is thrown in instead."""
 
 
 def reading_slots(
@@ -57,7 +39,7 @@ def reading_slots(
     try:
         read = yield from _list_everywhere(request, budget)
         if read.listings:
-            (said,) = yield Errand([request.node.address], [], witnessed=True)
+            (said,) = yield from from_all(Errand([request.node.address], witnessed=True))
             read = attrs.evolve(read, afterwards=[said.witness])
         return (yield from _with_types(read, wanted))
     except ServerError as error:
@@ -70,7 +52,7 @@ def _list_everywhere(request: ReadSlots, budget: Callable[[], int]) -> Errands[S
     # The keys of a slot that is half migrated may be on any of them.
     addresses = [node.address for node in (request.node, *request.others)]
     counts = [("CLUSTER", "COUNTKEYSINSLOT", slot) for slot in request.slots]
-    answers = yield Errand(addresses, counts, witnessed=False)
+    answers = yield from from_all(Errand(addresses, counts, witnessed=False))
     sizes = dict.fromkeys(request.slots, 0)
     holders = []
     for address, replies in zip(addresses, answers, strict=True):
@@ -89,7 +71,9 @@ def _list_everywhere(request: ReadSlots, budget: Callable[[], int]) -> Errands[S
     commands.append(("SCAN", 0, "COUNT", 1))
     listings: list[Listing] = []
     for group in request.others, [request.node], request.others:
-        answers = yield Errand([node.address for node in group], commands, witnessed=True)
+        answers = yield from from_all(
+            Errand([node.address for node in group], commands, witnessed=True)
+        )
         for node, said in zip(group, answers, strict=True):
             keys = [parse_keys(reply, node.address) for reply in said.values[:-1]]
             known = _live_primaries(said) if node is request.node else frozenset()
@@ -107,7 +91,7 @@ def _weigh(
     room, name_bytes = FIRST_COUNT, 0
     while room < min(sum(listable.values()), MAX_LISTED_KEYS):
         commands = [("CLUSTER", "GETKEYSINSLOT", *each) for each in first_keys(listable, room)]
-        answers = yield Errand(addresses, commands, witnessed=False)
+        answers = yield from from_all(Errand(addresses, commands, witnessed=False))
         weight = max(
             sum(weight_of(parse_keys(reply, address)) for reply in replies)
             for address, replies in zip(addresses, answers, strict=True)
@@ -145,7 +129,7 @@ def _with_types(read: SlotsRead, wanted: KeyFilter) -> Errands[SlotsRead]:
                 types[key] = name
                 del untyped[key]
         if "none" in answers.values():
-            (said,) = yield Errand([node.address], [], witnessed=True)
+            (said,) = yield from from_all(Errand([node.address], witnessed=True))
             afterwards.append(said.witness)
     types.update({key: "none" for key, holders in untyped.items() if not holders})
     return attrs.evolve(read, types=types, afterwards=afterwards)
@@ -157,7 +141,7 @@ def _ask_types(address: str, keys: list[bytes], wanted: KeyFilter) -> Errands[di
     for span in spans(keys, _TYPES_AT_ONCE):
         some = keys[span]
         commands = [command for key in some for command in (("ASKING",), ("TYPE", key))]
-        (replies,) = yield Errand([address], commands, witnessed=False)
+        (replies,) = yield from from_all(Errand([address], commands, witnessed=False))
         for key, asking, reply in zip(some, replies[::2], replies[1::2], strict=True):
             if not isinstance(reply, ServerError):
                 types[key] = expect(reply, bytes, address).decode("latin-1")

@@ -109,6 +109,11 @@ def standalone_node(address: str, socket: str, info: bytes) -> Node:
     return Node(id=STANDALONE, address=address, process=process, stream=stream, owned=ALL_SLOTS)
 
 
+def role_of(server: Node) -> str:
+    """A standalone server's role in INFO's words, `master` or `slave`. Empty if it does not say."""
+    return server.stream.partition(" ")[0]
+
+
 @functools.lru_cache(maxsize=1024)
 def _own_slots(slots: bytes) -> tuple[SlotSet, SlotSet, SlotSet]:
     """Those that a node owns, is migrating and is importing."""

@@ -2,11 +2,18 @@
 
 from typing import Any
 
+import attrs
+
+from ffscan.state import _rule
 from ffscan.state._cursors import wants_sample
+from ffscan.state._errands import Errand, Errands, from_all
 from ffscan.state._filter import KeyFilter
 from ffscan.state._messages import PageScanned, ScanPage
 from ffscan.state._replies import Command, parse_page
 from ffscan.state._topology import Node
+
+_TRIES_ON_A_REPLICA = 4
+"""Under steady writes, a healthy replica is a moment behind."""
 
 
 def page_commands(request: ScanPage, wanted: KeyFilter, count: int) -> list[Command]:
@@ -26,3 +33,19 @@ def page_of(request: ScanPage, replies: list[Any], address: str, witness: Node) 
     cursor, keys = parse_page(replies[0], address)
     sample = parse_page(replies[1], address)[1] if len(replies) > 1 else []
     return PageScanned(request, witness, cursor, keys, sample=sample)
+
+
+def reading_replica(
+    request: ScanPage, replica: Node, commands: list[Command]
+) -> Errands[PageScanned]:
+    """The errands of a page from a replica, which is read between two words from its primary."""
+    ask_primary = Errand([request.node.address], witnessed=True)
+    (before,) = yield from from_all(ask_primary)
+    for _ in range(_TRIES_ON_A_REPLICA):
+        (said,) = yield from from_all(Errand([replica.address], commands, witnessed=True))
+        if said.witness.offset >= before.witness.offset:
+            break
+    (after,) = yield from from_all(ask_primary)
+    witness = _rule.between(before.witness, after.witness)
+    page = page_of(request, said.values, replica.address, witness)
+    return attrs.evolve(page, replica=said.witness)

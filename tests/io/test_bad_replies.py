@@ -195,7 +195,7 @@ async def test_a_large_reply_may_take_longer_than_the_timeout():
     """It arrives whole, and only then turns out to be no list of nodes."""
     with (
         listening(functools.partial(drip, piece=b"x" * 10_000, pause=0.01)) as port,
-        pytest.raises(ffscan.ServerError, match="CLUSTER NODES without a node"),
+        pytest.raises(ffscan.ServerError, match="CLUSTER NODES without a line for the node"),
     ):
         async with ffscan.connect(f"redis://127.0.0.1:{port}?socket_timeout=0.5"):
             pass

@@ -5,8 +5,8 @@ import itertools
 import pytest
 import redis
 
-from ffscan import ConfigError, ScanError, StallError, state
-from tests.support.servers import fill
+from ffscan import ConfigError, NodeError, ScanError, StallError, state
+from tests.support.servers import fill, free_port
 
 
 def read(link):
@@ -76,6 +76,25 @@ def test_lost_connections_and_a_dead_seed_lose_no_key(cluster, send):
         return send(address, commands)
 
     assert len(scan_with(flaky, ["dead:1", cluster.primaries[0].address])) == 200
+
+
+def test_a_demoted_primary_fails_the_survey_of_a_driver_that_knew_it(new_server, send):
+    server = new_server()
+
+    def survey(known):
+        request = state.Survey.of(state.ScanState())
+        talk = state.conversation(request, state.KeyFilter(), seeds=[server.address], known=known)
+        try:
+            asked = next(talk)
+            while True:
+                asked = talk.send(send(*asked))
+        except StopIteration as end:
+            return end.value
+
+    as_primary = survey(None).topology
+    server.call("REPLICAOF", "127.0.0.1", free_port())
+    assert type(survey(as_primary).error) is NodeError
+    assert isinstance(survey(survey(None).topology), state.Surveyed)
 
 
 def test_silence_ends_in_a_stall_that_names_the_node():

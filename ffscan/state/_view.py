@@ -1,13 +1,15 @@
 """The result of a survey, with the nodes that did not answer."""
 
+import functools
 import re
 from collections.abc import Mapping
 
 import attrs
 
 from ffscan._errors import NodeError
-from ffscan.state import ALL_SLOTS, Topology
 from ffscan.state._node_replies import Peer
+from ffscan.state._slots import ALL_SLOTS
+from ffscan.state._topology import Topology
 
 
 @attrs.frozen
@@ -24,6 +26,11 @@ class View:
 
     topology: Topology
     absent: Mapping[str, Absentee] = attrs.field(factory=dict)
+
+    @functools.cached_property
+    def processes(self) -> dict[str, str]:
+        """The process that answered at each address."""
+        return {node.address: node.process for node in self.topology.nodes}
 
     def owners(self) -> list[str]:
         """The best address to try for each slot. A better claim overwrites a worse one."""
