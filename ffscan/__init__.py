@@ -25,17 +25,18 @@ _HOMES = {
     "_runner.context": ("ScanContext", "Scanner"),
     "_deadlines.lease_store": ("DeadLetter",),
     "_deadlines.scanner": ("DeadlineScanner", "DueItem"),
-    "_keyspace.calls": ("delete_keys", "expire_keys"),
-    "_keyspace.cleaning": ("Changes",),
+    "_jobs.cleaning.calls": ("delete_keys", "expire_keys"),
+    "_jobs.cleaning.job": ("Changes",),
     "_keyspace.primaries": ("Surroundings",),
-    "_keyspace.scanner": ("KeyspaceScanner",),
+    "_jobs.keys.scanner": ("KeyspaceScanner",),
     "_keyspace.where": ("Where",),
-    "_keyspace.stats": ("key_stats",),
-    "_keyspace.stats_result": ("KeyStats",),
+    "_jobs.stats.census": ("key_stats",),
+    "_jobs.stats.result": ("KeyStats",),
     "_runner.results": ("Finding", "Planned", "Report", "ScanResult", "Stuck", "Summary"),
     "_runner.site": ("Partitioning", "Site"),
-    "_scan.blocking": ("scan_keys", "scan_pages"),
-    "_scan.driver": ("Page", "scan", "scan_step"),
+    "_jobs.keys.blocking": ("scan_keys", "scan_pages"),
+    "_scan.driver": ("Page",),
+    "_jobs.keys.pages": ("scan", "scan_step"),
     "_scan.members": ("MemberPage", "scan_members"),
     "_service.config": ("Config",),
     "_service.monitor": ("Monitor",),
@@ -122,19 +123,20 @@ if TYPE_CHECKING:
     from ffscan._flowfabric.suspensions import SuspensionTimeoutScanner
     from ffscan._io.batch import Replies
     from ffscan._io.client import Client, connect
-    from ffscan._keyspace.calls import delete_keys, expire_keys
-    from ffscan._keyspace.cleaning import Changes
+    from ffscan._jobs.cleaning.calls import delete_keys, expire_keys
+    from ffscan._jobs.cleaning.job import Changes
+    from ffscan._jobs.keys.blocking import scan_keys, scan_pages
+    from ffscan._jobs.keys.pages import scan, scan_step
+    from ffscan._jobs.keys.scanner import KeyspaceScanner
+    from ffscan._jobs.stats.census import key_stats
+    from ffscan._jobs.stats.result import KeyStats
     from ffscan._keyspace.primaries import Surroundings
-    from ffscan._keyspace.scanner import KeyspaceScanner
-    from ffscan._keyspace.stats import key_stats
-    from ffscan._keyspace.stats_result import KeyStats
     from ffscan._keyspace.where import Where
     from ffscan._runner.again import Again
     from ffscan._runner.context import ScanContext, Scanner
     from ffscan._runner.results import Finding, Planned, Report, ScanResult, Stuck, Summary
     from ffscan._runner.site import Partitioning, Site
-    from ffscan._scan.blocking import scan_keys, scan_pages
-    from ffscan._scan.driver import Page, scan, scan_step
+    from ffscan._scan.driver import Page
     from ffscan._scan.members import MemberPage, scan_members
     from ffscan._service.config import Config
     from ffscan._service.monitor import Monitor

@@ -11,25 +11,25 @@ import click
 
 from ffscan._cli import formats, options
 from ffscan._cli.checkpoint import Checkpoint, claim
-from ffscan._cli.job import Job
+from ffscan._cli.job import Job, with_work
 from ffscan._cli.logs import say
 from ffscan._cli.progress import ProgressBar
 from ffscan._cli.signals import run_until_signal
 from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
 from ffscan._errors import ConfigError, Error, TokenError, describe
-from ffscan._io.client import open_client
+from ffscan._io.client import internals, open_client
 from ffscan._io.endpoint import Endpoint, parse_endpoint
-from ffscan._keyspace.cleaning import Changes, Cleaning, takes_every_key
+from ffscan._jobs.cleaning.job import Changes, Cleaning, takes_every_key
+from ffscan._jobs.cleaning.writes import Delete, Expire, Write
 from ffscan._keyspace.primaries import Surroundings
+from ffscan._keyspace.start import require_same
 from ffscan._keyspace.where import Where
-from ffscan._keyspace.writes import Delete, Expire, Write
 from ffscan._scan.options import Options
 from ffscan._service.url import require_url
 from ffscan._tasks import background
 from ffscan._text import plural
 from ffscan.state import ScanState
-from ffscan.state._resume import require_filter
 
 _COMMON_FLAGS: list[Callable[[Any], Any]] = [
     options.selection,
@@ -163,7 +163,7 @@ class _Command:
         self._so_far = Changes(state=job.start)
         self.surroundings: Surroundings | None = None
         self._printed = 0
-        self._spent_before = 0
+        self._spent_before = self._fingerprint = 0
         self._was_complete = False
         self._checkpoint: Checkpoint | None = None
         """None in a preview, which reads the file and never writes it."""
@@ -180,9 +180,9 @@ class _Command:
                 "restore it, or remove it to begin again with the whole of --max"
             )
         if saved := checkpoint.load():
-            require_filter(saved, job.start.filter)
-            primaries, place = (checkpoint.counters.get(each, 0) for each in ("primaries", "place"))
-            self._so_far = Changes(state=saved, primaries=primaries, place=place)
+            require_same(saved, job.start.filter, job.start.shard)
+            self._so_far = Changes(state=saved)
+            self._fingerprint = checkpoint.counters.get("primaries", 0)
             self._spent_before = checkpoint.counters.get("spent", 0)
             self._was_complete = saved.complete
             self._out.end_torn_record()
@@ -197,8 +197,10 @@ class _Command:
         async with open_client(endpoint, job.options.patience) as client, background() as nursery:
             if self._checkpoint:
                 nursery.start_soon(self._checkpoint.keep_saving)
+            topology = internals(client).discovery.view.topology
+            state = with_work(self._so_far.state, self._fingerprint, topology)
             with self._bar:
-                done = await job.run(client, self._so_far, self._take)
+                done = await job.run(client, state, self._take)
             if self._checkpoint:
                 await self._out.wait_until_taken()
         return Status.CLEAN if done.complete else Status.UNCLEAN
@@ -213,12 +215,10 @@ class _Command:
         self._printed += len(progress.keys)
         if self._checkpoint:
             self._checkpoint.note(progress.state)
-            self._checkpoint.counters["place"] = progress.place
-            if progress.primaries != self._checkpoint.counters.get("primaries"):
-                # The state that these primaries vouch for must be on disk before they are.
+            if not self._checkpoint.saved.work:  # It must name its server before any write is sent.
+                self._checkpoint.counters.pop("primaries", None)
                 await out.wait_until_taken()
                 self._checkpoint.save()
-                self._checkpoint.write_counters(primaries=progress.primaries)
         rate = progress.changed / (time.monotonic() - self._started)
         self._bar.show(progress.state.progress, f"{self._work()}, {rate:,.0f}/s")
 
@@ -266,4 +266,4 @@ class _Command:
         standing = "complete" if so_far.complete else "incomplete"
         if self._job.dry_run:
             standing = "preview" if so_far.complete else "incomplete preview"
-        return f"{standing}: {'; '.join(parts)}"
+        return f"{standing}: {'; '.join(parts)}{formats.assumptions(so_far.state.assumed)}"

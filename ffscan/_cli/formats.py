@@ -8,7 +8,7 @@ import base64
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ffscan._keyspace.facts import Column, Facts
 from ffscan._text import printable
@@ -93,3 +93,8 @@ def _as_json(key: bytes) -> bytes:
     except UnicodeDecodeError:
         record = {"key_base64": base64.b64encode(key).decode()}
     return json.dumps(record).replace("\x7f", "\\u007f").encode()
+
+
+def assumptions(assumed: Iterable[str]) -> str:
+    """The end of a closing line that says "complete"."""
+    return "".join(f"; this assumes that {each}" for each in sorted(assumed))

@@ -6,6 +6,7 @@ one, and keep reading the old.
 """
 
 import json
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +15,11 @@ import attrs
 from ffscan._errors import TokenError
 from ffscan._keyspace.where import Where
 from ffscan._text import printable
-from ffscan.state import ScanState
+from ffscan.state import ALL_SLOTS, ScanState, Topology, Work
 from ffscan.state._model import UNSHARDED
+from ffscan.state._rule import standing
 from ffscan.state._token import MAX_TOKEN_LENGTH
+from ffscan.state._topology import SOCKET_MARK
 
 VERSION = 1
 MAX_LENGTH = MAX_TOKEN_LENGTH + 4096
@@ -68,6 +71,25 @@ def decode(text: str, job: Job) -> tuple[ScanState, dict[str, int]]:
             "run that job, or name another file"
         )
     return state, counters
+
+
+def with_work(state: ScanState, fingerprint: int, survey: Topology) -> ScanState:
+    """Convert a checkpoint of ffscan 0.2.0, which kept a fingerprint of its primaries as a counter.
+
+    If they are others now, its writes may be undone, so it gets no work and starts over.
+    """
+    if state.work or not fingerprint:
+        return state
+    is_named = not any(node.process.startswith(SOCKET_MARK) for node in survey.primaries)
+    primaries = sorted((n.id, n.epoch, n.process if is_named else "") for n in survey.primaries)
+    if fingerprint == 1 + zlib.crc32(repr(primaries).encode()) and (is_named or survey.cluster):
+        return attrs.evolve(state, work=Work(since=standing(survey), writes=True, roamed=ALL_SLOTS))
+    if not state.origin:
+        raise TokenError(
+            "the checkpoint cannot be shown to have been begun on this server; "
+            "connect to where it came from, or name another file"
+        )
+    return state
 
 
 def _fields(text: str) -> tuple[str, dict[str, Any], dict[str, int], str]:

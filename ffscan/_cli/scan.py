@@ -21,8 +21,9 @@ from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._keyspace.facts import Column
 from ffscan._keyspace.primaries import Primaries
-from ffscan._keyspace.selection import select
 from ffscan._keyspace.selector import Selector, open_selector
+from ffscan._keyspace.start import require_same
+from ffscan._keyspace.walk import open_walk
 from ffscan._keyspace.where import Where
 from ffscan._scan.options import Options
 from ffscan._service.url import require_url
@@ -30,7 +31,6 @@ from ffscan._tasks import background
 from ffscan._text import plural, suggest
 from ffscan.state import ScanState
 from ffscan.state._model import UNSHARDED
-from ffscan.state._resume import require_filter
 
 
 def _columns(_: click.Context, __: click.Parameter, lists: tuple[str, ...]) -> list[str]:
@@ -117,7 +117,7 @@ class _Export:
         self.checkpoint = Checkpoint(path, self._out, job) if path else None
         if self.checkpoint:
             if saved := self.checkpoint.load():
-                require_filter(saved, state.filter)
+                require_same(saved, state.filter, state.shard)
                 self._state = saved
                 self._was_complete = saved.complete
                 self._resumed_from_replicas = bool(saved.replica_slots and saved.progress)
@@ -130,39 +130,33 @@ class _Export:
             open_selector(client, self._where) as selector,
         ):
             await selector.require(self._columns)
-            if self.checkpoint and self._where.idle_for:
-                selector.refuse_stale_trust(
-                    self._state, self.checkpoint.counters.get("primaries", 0)
-                )
-                self.checkpoint.write_counters(primaries=selector.fingerprint)
             self.primaries = selector.primaries
             await self._print_keys(selector, tuning)
-            await self.primaries.hear_all()
         return Status.CLEAN if self._state.complete else Status.UNCLEAN
 
     async def _print_keys(self, selector: Selector, tuning: Options) -> None:
         out = self._out
         async with (
-            select(selector, self._state, tuning, self._columns) as pages,
+            open_walk(selector, self._state, tuning, self._columns) as walk,
             background() as nursery,
         ):
             if self.checkpoint:
                 nursery.start_soon(self.checkpoint.keep_saving)
             with ProgressBar() as bar:
-                async for page in pages:
+                async for batch in walk:
                     records = formats.render_facts(
-                        page.facts, self._columns, self._style, terminal=out.is_terminal
+                        batch.facts, self._columns, self._style, terminal=out.is_terminal
                     )
                     with bar.aside(out.is_terminal and bool(records)):
                         await out.write(records)
-                    self._state = page.state
-                    self._keys += len(page.facts.keys)
-                    self._read_replicas |= _shows_replica_pages(page.state)
-                    self._was_complete &= page.state.complete
+                    state = self._state = walk.state
+                    self._keys += len(batch.facts.keys)
+                    self._read_replicas |= _shows_replica_pages(state)
+                    self._was_complete &= state.complete
                     if self.checkpoint:
-                        self.checkpoint.note(page.state)
+                        self.checkpoint.note(state)
                     rate = self._keys / (time.monotonic() - self._started)
-                    bar.show(page.state.progress, f"{plural(self._keys, 'key')}, {rate:,.0f}/s")
+                    bar.show(state.progress, f"{plural(self._keys, 'key')}, {rate:,.0f}/s")
             if self.checkpoint:
                 await out.wait_until_taken()
 
@@ -178,7 +172,7 @@ class _Export:
         if self._was_complete:
             return "the checkpoint's scan is already complete; delete the file to scan again"
         if state.complete:
-            return f"complete: {work}"
+            return f"complete: {work}{formats.assumptions(state.assumed)}"
         again = "; the same command goes on from the checkpoint" if self.checkpoint else ""
         missing = str(state.gaps | state.remaining)
         if not state.finished and len(missing) > 200:

@@ -19,9 +19,9 @@ from ffscan._cli.stdout import Stdout
 from ffscan._errors import Error, describe
 from ffscan._io.client import open_client
 from ffscan._io.endpoint import parse_endpoint
-from ffscan._keyspace.stats import TOP, Census
-from ffscan._keyspace.stats_result import KeyStats
-from ffscan._keyspace.tally import Tally
+from ffscan._jobs.stats.census import TOP, Census
+from ffscan._jobs.stats.result import KeyStats
+from ffscan._jobs.stats.tally import Tally
 from ffscan._keyspace.where import Where
 from ffscan._scan.options import Options
 from ffscan._service.url import require_url
@@ -40,6 +40,7 @@ from ffscan.state import ScanState
     help="How many families and big keys to list.",
 )
 @click.option("--format", "style", type=click.Choice(["table", "json"], False), default="table")
+@options.shard
 @options.tuning
 @options.connection
 def stats(
@@ -49,6 +50,7 @@ def stats(
     match: str | None,
     type: str | None,
     where: Where,
+    shard: tuple[int, int] | None,
     top: int,
     style: str,
     **tuning: Any,
@@ -58,7 +60,7 @@ def stats(
         require_url(url), password_file=password_file, address_map=address_map
     )
     tuned = Options(**tuning)
-    census = Census(ScanState.start(match=match, type=type), where, tuned, top)
+    census = Census(ScanState.start(match=match, type=type, shard=shard), where, tuned, top)
     out = Stdout()
     started = time.monotonic()
 

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ffscan._cli import formats
-from ffscan._keyspace.stats_result import Family, KeyStats
+from ffscan._jobs.stats.result import Family, KeyStats
 from ffscan._text import plural, printable
 from ffscan._units import format_duration, format_size
 
@@ -78,6 +78,7 @@ def caveats(stats: KeyStats) -> Iterator[str]:
             f"with {plural(stats.missing_slots, 'slot')} unfinished."
         )
     yield from stats.unvouched
+    yield from (f"These figures assume that {each}." for each in stats.assumed)
     if stats.overcount_keys:
         amount = plural(stats.overcount_keys, "key")
         if stats.overcount_bytes is not None:

@@ -19,11 +19,11 @@ from ffscan._flowfabric.reconciler import IndexReconciler
 from ffscan._flowfabric.suspensions import SuspensionTimeoutScanner
 from ffscan._io.client import connect
 from ffscan._io.connection import Command
-from ffscan._keyspace.stats import key_stats
-from ffscan._keyspace.stats_result import KeyStats
+from ffscan._jobs.keys.pages import scan
+from ffscan._jobs.stats.census import key_stats
+from ffscan._jobs.stats.result import KeyStats
 from ffscan._runner.context import Scanner
 from ffscan._runner.results import Summary
-from ffscan._scan.driver import scan
 from ffscan._service.config import Config
 from ffscan._service.run import run_scanners
 from ffscan._text import log, plural

@@ -15,10 +15,10 @@ from ffscan._flowfabric.layout import DEFAULT_LANE, LANES_KEY, WHOLE, Layout, fi
 from ffscan._flowfabric.requirements import require_scripts
 from ffscan._flowfabric.rules import LANE_KINDS
 from ffscan._flowfabric.tenancy import Tenancy, tenant_of
+from ffscan._jobs.keys.pages import scan
 from ffscan._runner.context import ScanContext
 from ffscan._runner.results import Finding, ScanResult
 from ffscan._runner.site import Partitioning, Site
-from ffscan._scan.driver import scan
 from ffscan._tasks import for_each
 from ffscan._text import log
 

@@ -1,1 +1,1 @@
-"""Jobs that work on the keys that a scan finds."""
+"""Selecting keys by what the servers can vouch for, and the walk that all jobs share."""

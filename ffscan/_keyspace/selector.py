@@ -1,14 +1,13 @@
 """Judging keys by a job's conditions, with nothing but figures that the servers can vouch for."""
 
 import contextlib
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Mapping
 from typing import NamedTuple
 
 import attrs
 
-from ffscan._errors import AccessError, NodeError, TokenError
+from ffscan._errors import AccessError, NodeError
 from ffscan._io.client import Client, internals
-from ffscan._keyspace import repeats
 from ffscan._keyspace.facts import (
     UNKNOWN_IDLE,
     Column,
@@ -22,12 +21,21 @@ from ffscan._keyspace.idle import IdleCheck
 from ffscan._keyspace.idle_rule import IDLE_CLOCK, why_no_idle_times
 from ffscan._keyspace.primaries import Primaries
 from ffscan._keyspace.where import Where, check_where, matching
-from ffscan._keyspace.writes import Terms
 from ffscan._scan.notices import Notices
 from ffscan._tasks import background
 from ffscan._text import log
-from ffscan.state import ScanState, SlotSet, key_slot
-from ffscan.state._model import slots_of_shard
+from ffscan.state import ScanState, key_slot
+
+
+@attrs.frozen(kw_only=True)
+class Terms:
+    """What some writes must check beyond the selection itself."""
+
+    lasting_fields: Mapping[bytes, bytes] | None = None
+    """For each hash that has one, a field without a TTL. None if no field has a TTL."""
+    stream: str = ""
+    """That of the primary which has vouched for the keys' idle times."""
+    longest_idle: int = 0
 
 
 class Judged(NamedTuple):
@@ -101,24 +109,10 @@ class Selector:
         for reason in (await self.unanswerable(columns)).values():
             raise UnanswerableError(reason)
 
-    @property
-    def fingerprint(self) -> int:
-        """That of the present primaries, to be saved with the job."""
-        return repeats.fingerprint(internals(self.client).discovery.view.topology)
-
-    def refuse_stale_trust(self, saved: ScanState, fingerprint: int) -> None:
-        """Raise `TokenError` if a job that has begun would now trust other primaries."""
-        has_begun = saved.origin or fingerprint
-        if self.where.trust_idle_times and has_begun and fingerprint != self.fingerprint:
-            raise TokenError(
-                "the saved job does not show that the primaries are still the same, and trust in "
-                "idle times does not cover a failover during a job; resume it without that trust"
-            )
-
     async def begin(self, state: ScanState) -> None:
         """Find out which primaries cannot vouch for their keys, before any is looked at."""
         if self._idle:
-            await self._idle.hear_all(_scope_of(state))
+            await self._idle.hear_all(state.scope)
 
     async def judge(self, keys: list[bytes], columns: Collection[Column]) -> Judged:
         """Read `columns` and those of the conditions. It is fastest for keys of one node."""
@@ -170,9 +164,8 @@ class Selector:
         """This state, with the slots that no server can vouch for as gaps."""
         if not (self._idle and self._idle.slots):
             return state
-        doubted = self._idle.slots & _scope_of(state)
-        state = repeats.without_progress_in(state, doubted)
-        return attrs.evolve(state, slots=state.slots.skip(doubted))
+        state = state.without(self._idle.slots)
+        return attrs.evolve(state, slots=state.slots.skip(self._idle.slots))
 
     @property
     def unvouched(self) -> tuple[str, ...]:
@@ -183,7 +176,3 @@ class Selector:
     def _meets_field_ttls(self) -> bool:
         servers, db = self.primaries.latest.values(), self.primaries.db
         return self._found_field_ttls or any(each.hashes_with_field_ttls(db) for each in servers)
-
-
-def _scope_of(state: ScanState) -> SlotSet:
-    return state.filter.slots & slots_of_shard(state.shard)

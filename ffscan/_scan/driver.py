@@ -8,19 +8,18 @@ import collections
 import contextlib
 import math
 from collections.abc import AsyncIterator
-from typing import Self, Unpack
+from typing import Self
 
 import attrs
 import trio
 
-from ffscan._errors import ConfigError, Error, ScanError
+from ffscan._errors import Error, ScanError
 from ffscan._io.client import Client
 from ffscan._scan.notices import Notices, report_missing_type
 from ffscan._scan.observe import Observer
-from ffscan._scan.options import Options, Tuning
+from ffscan._scan.options import Options
 from ffscan._tasks import Owner, background
 from ffscan.state import (
-    KeyFilter,
     KeyType,
     Observation,
     Request,
@@ -31,7 +30,7 @@ from ffscan.state import (
     step,
 )
 from ffscan.state._budget import USUAL_BYTES, spans
-from ffscan.state._resume import require_filter, use_replicas
+from ffscan.state._resume import use_replicas
 
 _CLOSED = "the scan is closed; use its pages inside its `async with` block"
 _HEAVIEST_PAGE = 4 * USUAL_BYTES
@@ -51,48 +50,9 @@ class Page:
     state: ScanState
 
 
-def scan(
-    client: Client,
-    *,
-    match: bytes | str | None = None,
-    type: str | None = None,
-    resume: ScanState | None = None,
-    rate: float | None = None,
-    **tuning: Unpack[Tuning],
-) -> contextlib.AbstractAsyncContextManager[AsyncIterator[Page]]:
-    """Scan all primaries at once. Use it as `async with scan(client) as pages`, and iterate.
-
-    A key that exists from start to finish is delivered at least once. Each node is at most a
-    few pages ahead of you. Cancelling the wait for a page loses nothing, and you
-    may ask again. Leaving the block stops the scan, and `pages` cannot be used after that.
-
-    Args:
-        client: A client from `ffscan.connect`.
-        match: A glob, as for SCAN. None takes every key.
-        type: A type's name, as for SCAN. None takes every type.
-        resume: The state of an earlier page or `ScanError`. It brings its own `match` and `type`.
-        rate: The most SCAN calls per second on each node. None means no cap.
-        count: The most for SCAN's COUNT, which long names or a full server lower. None chooses one
-            that holds a server for a millisecond or two.
-        patience: How many seconds without progress to put up with.
-        allow_non_covered_slots: Finish without slots that nobody serves. They become `state.gaps`.
-        read_from: "replica" spares the primaries, at the price of a weaker guarantee.
-
-    Raises:
-        ConfigError: An argument is wrong. `TokenError` if `resume` is of another scan or cluster.
-        ScanError: While you iterate, if the scan cannot go on. Its `state` resumes it.
-    """
-    return open_scan(client, starting_state(match, type, resume), Options(rate=rate, **tuning))
-
-
-async def scan_step(client: Client, state: ScanState, **tuning: Unpack[Tuning]) -> Page:
-    """Take one step from `state`, with no background task, and return its page.
-
-    Each step surveys the cluster and then reads from one node, so `scan` is much faster. Begin with
-    `ScanState.start()`, and go on until `page.state.finished`. The options and errors are those of
-    `scan`. If a step is cancelled, `state` is still good.
-    """
-    progress = _Progress(client, starting_state(None, None, state), Options(**tuning))
+async def take_step(client: Client, state: ScanState, options: Options) -> Page:
+    """Survey the cluster, and then read from one node."""
+    progress = _Progress(client, state, options)
     progress.start_waiting()
 
     async def answer(request: Request) -> Page | None:
@@ -107,21 +67,6 @@ async def scan_step(client: Client, state: ScanState, **tuning: Unpack[Tuning]) 
                 return page
         if credited:
             return credited
-
-
-def starting_state(
-    match: bytes | str | None, type: str | None, resume: ScanState | None
-) -> ScanState:
-    if resume is None:
-        return ScanState.start(match=match, type=type)
-    if not isinstance(resume, ScanState):
-        raise ConfigError("resume must be a ScanState; make one with ScanState.from_token(token)")
-    saved = resume.filter
-    wanted = KeyFilter(
-        saved.match if match is None else match, saved.type if type is None else type
-    )
-    require_filter(resume, wanted)
-    return resume
 
 
 @contextlib.asynccontextmanager

@@ -16,8 +16,8 @@ from ffscan._errors import ConfigError, describe
 from ffscan._flowfabric.reconciler import IndexReconciler
 from ffscan._flowfabric.suspensions import SuspensionTimeoutScanner
 from ffscan._io.passwords import may_hold_password
-from ffscan._keyspace.scanner import KeyspaceScanner
-from ffscan._keyspace.scheduled import DeleteScanner, ExpireScanner
+from ffscan._jobs.cleaning.scheduled import DeleteScanner, ExpireScanner
+from ffscan._jobs.keys.scanner import KeyspaceScanner
 from ffscan._service import values
 from ffscan._service.toml_limits import why_too_costly
 from ffscan._text import printable, suggest

@@ -5,8 +5,10 @@ Everything that needs no event loop, such as `Config`, `Where` and the errors, i
 """
 
 from ffscan._awaiting import must_be_awaited
-from ffscan._keyspace import calls, stats
-from ffscan._scan import driver, members
+from ffscan._jobs.cleaning import calls
+from ffscan._jobs.keys import pages
+from ffscan._jobs.stats import census
+from ffscan._scan import members
 from ffscan.aio._client import Client, bridged, bridged_scan, connect
 from ffscan.aio._context import ScanContext
 from ffscan.aio._run import run_scanners
@@ -24,9 +26,9 @@ __all__ = [
     "scan_step",
 ]
 
-scan = bridged_scan(driver.scan)
+scan = bridged_scan(pages.scan)
 scan_members = bridged_scan(members.scan_members)
-scan_step = bridged(driver.scan_step)
-key_stats = bridged(stats.key_stats)
+scan_step = bridged(pages.scan_step)
+key_stats = bridged(census.key_stats)
 delete_keys = must_be_awaited(bridged(calls.delete_keys))
 expire_keys = must_be_awaited(bridged(calls.expire_keys))

@@ -3,7 +3,6 @@
 import attrs
 
 from ffscan._errors import TokenError
-from ffscan.state._filter import KeyFilter
 from ffscan.state._model import Origin, ScanState
 from ffscan.state._passes import void
 from ffscan.state._slots import ALL_SLOTS, NO_SLOTS, Slots
@@ -18,14 +17,6 @@ def origin_of(topology: Topology) -> Origin:
     return Origin(
         cluster=topology.cluster, db=topology.db, ids=frozenset(id[:_ID_DIGITS] for id in ids)
     )
-
-
-def require_filter(state: ScanState, wanted: KeyFilter) -> None:
-    if state.filter != wanted:
-        raise TokenError(
-            f"the saved scan has {state.filter}, not {wanted}; "
-            "resume it with its own filter, or start a new scan"
-        )
 
 
 def reopen(state: ScanState, topology: Topology) -> ScanState:

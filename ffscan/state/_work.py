@@ -4,8 +4,11 @@ A job scans, and works on the keys of each page. It calls `take_up` before any o
 when the scan has nothing left. It is finished once a review takes no credit back.
 """
 
+import math
+
 import attrs
 
+from ffscan._errors import TokenError
 from ffscan.state import _rule
 from ffscan.state._model import ScanState, Work
 from ffscan.state._resume import afresh, origin_of, reopen
@@ -24,6 +27,23 @@ def take_up(state: ScanState, survey: Topology, *, writes: bool) -> ScanState:
         state, work = afresh(state), None  # Nothing shows that any earlier write has lasted.
     work = work or Work(since=_rule.standing(survey), writes=writes)
     return review(attrs.evolve(state, work=work, origin=origin_of(survey)), survey)
+
+
+def placed(state: ScanState, saved: ScanState, survey: Topology, place: int) -> ScanState:
+    """A state that was taken up from `saved`, with the checksum of the URL that the job now has.
+
+    A standalone server has no name that outlasts a restart, so then its address has to do. Raises
+    `TokenError` for a job that writes, unless it can be seen to have begun on this deployment.
+    """
+    assert state.work
+    is_known = not saved.origin or saved.origin.ids & origin_of(survey).ids
+    is_same_place = saved.work and saved.work.place == place
+    if state.work.writes and not (is_known or is_same_place):
+        raise TokenError(
+            "the saved job was begun on another server or database, or cannot be shown to have "
+            "been begun on this one; connect to where it came from, or start a new job"
+        )
+    return attrs.evolve(state, work=attrs.evolve(state.work, place=place))
 
 
 def seemed_gone(state: ScanState, slots: SlotSet) -> ScanState:
@@ -47,6 +67,40 @@ def review(state: ScanState, survey: Topology) -> ScanState:
         is_done=not state.remaining,
     )
     return attrs.evolve(state, work=reviewed)
+
+
+def merely_unanswered(state: ScanState, survey: Topology) -> SlotSet:
+    """The slots that a review would take back for no other reason than keys that seemed gone."""
+    assert state.work
+    work, now = state.work, _rule.standing(survey)
+    return (state.slots.done & _rule.unanswered(work, now)) - _rule.undone(work, now)
+
+
+@attrs.frozen
+class Repeats:
+    """Whether going over slots again is getting a job anywhere. It is not saved."""
+
+    patience: float
+    fewest: float = math.inf
+    """The fewest slots that a review has left to do."""
+    since: float = 0.0
+    misses: int = 0
+    """How many reviews since then have left no fewer."""
+    are_in_vain: bool = False
+
+    def after(self, reviewed: ScanState, now: float) -> "Repeats":
+        left = len(reviewed.remaining)
+        if left < self.fewest:
+            return Repeats(self.patience, fewest=left, since=now)
+        is_over = self.misses > 0 and now - self.since >= self.patience
+        return attrs.evolve(self, misses=self.misses + 1, are_in_vain=is_over)
+
+
+def give_up(state: ScanState) -> ScanState:
+    """A reviewed state, with all that remains as gaps."""
+    assert state.work
+    done = attrs.evolve(state.work, is_done=True)
+    return attrs.evolve(state, slots=state.slots.skip(state.remaining), passes=(), work=done)
 
 
 def as_scan(state: ScanState) -> ScanState:

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from ffscan._io import faults
-from ffscan._keyspace.writes import CHANGE_DIGEST
+from ffscan._jobs.cleaning.writes import CHANGE_DIGEST
 from ffscan.state import key_slot
 from ffscan.testing import _data_commands, _node_commands
 from ffscan.testing._data_commands import Key

@@ -6,8 +6,8 @@ import pytest
 
 import ffscan
 from ffscan._keyspace.facts import read_facts
-from ffscan._keyspace.selection import select
 from ffscan._keyspace.selector import open_selector
+from ffscan._keyspace.walk import open_walk
 from ffscan._scan.options import Options
 from ffscan.state import key_slot
 from tests.support.running import cli
@@ -97,13 +97,13 @@ async def test_lfu_that_is_switched_on_midway_stops_the_scan(new_server):
     async with (
         ffscan.connect(server.url) as client,
         open_selector(client, where) as selector,
-        select(selector, start, Options(count=10)) as batches,
+        open_walk(selector, start, Options(count=10)) as batches,
     ):
         await anext(batches)
         server.call(*LFU)
         try:  # Whichever question meets the new policy first ends the scan.
-            *_, last = [batch async for batch in batches]
-            state, reason = last.state, "".join(selector.unvouched)
+            _ = [batch async for batch in batches]
+            state, reason = batches.state, "".join(selector.unvouched)
         except ffscan.ScanError as error:
             state, reason = error.state, str(error)
     assert (state.complete, "lfu" in reason.lower()) == (False, True)
@@ -139,7 +139,7 @@ async def test_a_selection_goes_on_through_a_failover(new_cluster):
     async with (
         ffscan.connect(cluster.url) as client,
         open_selector(client, where) as selector,
-        select(selector, start, Options(count=20)) as batches,
+        open_walk(selector, start, Options(count=20)) as batches,
     ):
         keys = (await anext(batches)).facts.keys
         cluster.primaries[1].kill()

@@ -11,7 +11,7 @@ import trustme
 import ffscan
 from ffscan._cli.stats_screen import render
 from ffscan._demo.executions import Execution, config_hash, storing
-from ffscan._keyspace.stats import Census
+from ffscan._jobs.stats.census import Census
 from ffscan._scan.options import Options
 from ffscan.state._sentinels import Opinion, Primary, parse_opinion, verdict
 from tests.faults.scenarios import cut_off

@@ -9,7 +9,7 @@ import trio
 import ffscan
 from ffscan._io import faults
 from ffscan._keyspace.pace import Pace
-from ffscan._keyspace.writes import settle
+from ffscan._keyspace.writer import settle
 from tests.io.test_acl import user
 from tests.support.servers import everywhere, fill
 

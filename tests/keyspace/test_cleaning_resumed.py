@@ -1,11 +1,11 @@
 """Writes that a failover undoes are made again, and a flag cannot be given twice."""
 
-import attrs
+import json
+import zlib
+
 import pytest
 
-from ffscan._keyspace import repeats
-from ffscan.state import Topology
-from tests.state.test_rule import BAR, LOW, A, B
+import ffscan
 from tests.support.running import cli
 from tests.support.servers import fill
 
@@ -24,11 +24,28 @@ def test_a_resumed_job_starts_over_if_its_server_has_lost_the_writes(new_cluster
     assert server.call("DBSIZE") == 0
 
 
-def test_a_primary_that_was_a_replica_meanwhile_counts_as_lost():
-    before, promoted = Topology([A, B]), attrs.evolve(A, epoch=9)
-    assert repeats.of_lost_primaries(before, Topology([promoted, B])) == LOW
-    gained = attrs.evolve(B, epoch=9, owned=B.owned | BAR)
-    assert not repeats.of_lost_primaries(before, Topology([A, gained]))
+@pytest.mark.parametrize("has_restarted", [False, True])
+def test_a_checkpoint_of_the_second_release_goes_on(new_cluster, tmp_path, has_restarted):
+    """Its credit stands while its fingerprint of the primaries does."""
+    fill(cluster := new_cluster(size=1), 1000)
+    (server,) = cluster.primaries
+    *_, last = ffscan.scan_pages(cluster.url, match="key:*")
+    epoch = int(server.call("CLUSTER", "NODES").split()[6])
+    primaries = [(server.id, epoch, server.info("server", "run_id"))]
+    fields = {
+        "ffscan_checkpoint": 1,
+        "command": "delete",
+        "terms": {},
+        "counters": {"primaries": 1 + zlib.crc32(repr(primaries).encode()), "spent": 5},
+        "token": last.state.to_token(),
+    }
+    (checkpoint := tmp_path / "checkpoint").write_text(json.dumps(fields))
+    if has_restarted:
+        server.restart()
+        cluster.wait_until_ok()
+    job = "delete", cluster.url, "--match=key:*", "--yes", "--checkpoint", checkpoint, "--max=105"
+    assert ("already complete" in cli(*job).stderr) is not has_restarted
+    assert server.call("DBSIZE") == (900 if has_restarted else 1000)
 
 
 @pytest.mark.parametrize(

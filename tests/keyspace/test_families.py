@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ffscan._keyspace import families
-from ffscan._keyspace.families import Families, Totals, outlines_of, patterns_of
-from ffscan._keyspace.tally import _hashed_parts
+from ffscan._jobs.stats import families
+from ffscan._jobs.stats.families import Families, Totals, outlines_of, patterns_of
+from ffscan._jobs.stats.tally import _hashed_parts
 from ffscan.state import matches
 from ffscan.state._slots import hash_tag
 

@@ -1,5 +1,6 @@
 """A key is idle only for as long as its primary and that one's replicas can vouch for."""
 
+import functools
 import time
 
 import pytest
@@ -150,12 +151,16 @@ def test_a_replica_that_has_dropped_off_may_be_serving_any_key(stack, new_server
         assert "may have dropped off" in result.stderr
 
 
-async def test_trust_does_not_resume_from_a_state_that_may_hide_a_failover(cluster):
-    store_idle(cluster, ["a", "b"])
-    begun, _ = await run(ffscan.delete_keys, cluster, where=TRUSTING, limit=1)
+async def test_trust_resumes_from_a_token_until_there_has_been_a_failover(new_cluster):
+    cluster = new_cluster(replicas=True)
+    store_idle(cluster, ["a", "b", "c"])
+    job = functools.partial(run, ffscan.delete_keys, cluster, where=TRUSTING, limit=1)
+    first, _ = await job()
+    second, _ = await job(resume=first.state.to_token())
+    cluster.fail_over(cluster.primaries[0])
     with pytest.raises(ffscan.TokenError, match="without that trust"):
-        await run(ffscan.delete_keys, cluster, where=TRUSTING, resume=begun.state)
-    assert (await run(ffscan.delete_keys, cluster, where=TRUSTING, resume=begun))[0].complete
+        await job(resume=second.state.to_token())
+    assert len(keys_of(cluster)) == 1
 
 
 def test_trust_does_not_resume_a_scan_after_a_restart(new_server, tmp_path):

@@ -3,8 +3,8 @@
 import attrs
 import pytest
 
+from ffscan._jobs.stats.tally import Tally
 from ffscan._keyspace.facts import Facts
-from ffscan._keyspace.tally import Tally
 from ffscan.state import ALL_SLOTS, Pass, ScanState
 from ffscan.state._model import Doubt
 
@@ -33,6 +33,6 @@ def test_the_bound_is_what_was_repeated(case):
         tally.add(
             Facts(keys, sizes=[10] * len(keys)), ScanState(passes=(current,) if current else ())
         )
-    stats = tally.result(["node"] * len(ALL_SLOTS), [])
+    stats = tally.result(tally.state, ["node"] * len(ALL_SLOTS), [])
     assert stats.overcount_keys == repeated
     assert stats.overcount_bytes == 10 * repeated

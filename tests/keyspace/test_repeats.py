@@ -9,13 +9,34 @@ import trio
 
 import ffscan
 from ffscan._io.client import internals
-from ffscan._keyspace import repeats
-from ffscan._keyspace.writes import settle
-from ffscan.state import SlotSet, Survey, Topology, key_slot
+from ffscan._keyspace import walk
+from ffscan._keyspace.writer import settle
+from ffscan.state import (
+    ALL_SLOTS,
+    ScanState,
+    Slots,
+    SlotSet,
+    Survey,
+    Topology,
+    key_slot,
+    review,
+    seemed_gone,
+    take_up,
+)
 from ffscan.testing import Fault, SimulatedCluster
 from tests.state.test_rule import BAR, A, B
 
 SLOT = key_slot("{b}")
+
+
+def repeated(before, after, *, writes):
+    """The slots that a job must repeat: for lost writes, or else for keys that seemed gone."""
+    state = attrs.evolve(take_up(ScanState.start(), before, writes=writes), slots=Slots(ALL_SLOTS))
+    return review(state if writes else seemed_gone(state, ALL_SLOTS), after).remaining
+
+
+undone = functools.partial(repeated, writes=True)
+unanswered = functools.partial(repeated, writes=False)
 
 
 def test_keys_that_keep_vanishing_in_a_half_migrated_slot_make_no_gap():
@@ -52,8 +73,10 @@ def test_every_checkpoint_leads_back_to_keys_that_were_out_of_reach(cursors):
     cluster, saved = SimulatedCluster(cursors=cursors), []
     cluster.strike("call_off_migration", slot=SLOT)
     cluster.run(lambda client: ffscan.delete_keys(client, all_keys=True, on_progress=saved.append))
+    survey = cluster.answer(Survey()).topology
     for each in saved:
-        assert SLOT not in ffscan.ScanState.from_token(each.state.to_token()).slots.done
+        state = ScanState.from_token(each.state.to_token())
+        assert SLOT in take_up(state, survey, writes=True).remaining
 
 
 def test_a_checkpoint_leads_back_to_keys_whose_migration_no_survey_has_seen_yet():
@@ -67,8 +90,10 @@ def test_a_checkpoint_leads_back_to_keys_whose_migration_no_survey_has_seen_yet(
     delete = functools.partial(ffscan.delete_keys, match="{b}*", limit=10)
     cluster.run(functools.partial(delete, on_progress=migrate_before_the_first_write))
     for each in saved:
-        undone = SimulatedCluster(keys=["{b}1"])
-        assert undone.run(functools.partial(delete, resume=each.state)).changed == 1
+        healed = SimulatedCluster(keys=["{b}1"])
+        healed.strike("call_off_migration", slot=SLOT)
+        healed.strike("undo_migration", slot=SLOT)
+        assert healed.run(functools.partial(delete, resume=each.state)).changed == 1
 
 
 def test_the_state_of_an_error_leads_back_to_keys_that_were_out_of_reach():
@@ -89,7 +114,7 @@ def test_the_slots_of_a_new_primary_are_repeated_though_no_old_one_seems_lost(fa
     cluster = SimulatedCluster(primaries=1)
     before = cluster.answer(Survey()).topology
     assert all(cluster.strike(kind, slot=SLOT) for kind in faults)
-    assert SLOT in repeats.of_lost_primaries(before, cluster.answer(Survey()).topology)
+    assert SLOT in undone(before, cluster.answer(Survey()).topology)
 
 
 @pytest.mark.parametrize("failovers", [0, 2])
@@ -107,7 +132,7 @@ def test_a_failover_there_and_back_is_seen_though_a_new_slot_explains_the_epoch(
         cluster.fail_over(cluster.owners[0])
     cluster.settle()
     cluster.move_slot(16383, cluster.owners[0])
-    assert (0 in repeats.of_lost_primaries(before, trio.run(survey))) is bool(failovers)
+    assert (0 in undone(before, trio.run(survey))) is bool(failovers)
 
 
 def test_a_half_migrated_slot_is_repeated_if_its_target_is_lost():
@@ -115,7 +140,7 @@ def test_a_half_migrated_slot_is_repeated_if_its_target_is_lost():
     cluster.strike("open_migration", slot=SLOT)
     before = cluster.answer(Survey()).topology
     cluster.strike("fail_over", slot=16383)
-    assert SLOT in repeats.of_lost_primaries(before, cluster.answer(Survey()).topology)
+    assert SLOT in undone(before, cluster.answer(Survey()).topology)
 
 
 def test_a_resumed_job_makes_up_for_a_failover_though_it_has_changed_nothing_itself():
@@ -132,8 +157,8 @@ def test_a_resumed_job_makes_up_for_a_failover_though_it_has_changed_nothing_its
 
 def test_a_half_migrated_slot_is_repeated_if_its_target_has_joined_and_is_replaced():
     before = Topology([A, B])
-    heir = attrs.evolve(B, id="heir", owned=SlotSet(), importing=BAR)
-    assert repeats.of_lost_primaries(before, Topology([A, B, heir])) == BAR
+    heir = attrs.evolve(B, id="heir", process="heir", owned=SlotSet(), importing=BAR)
+    assert undone(before, Topology([A, B, heir])) == BAR
 
 
 def cut_off(*, after, commands):
@@ -161,7 +186,7 @@ def test_a_long_outage_at_any_moment_leaves_a_state_to_resume():
             cluster.heal()
             cluster.run(functools.partial(delete, resume=error.state))
         assert not cluster.keys
-    assert any("cannot confirm" in str(each) for each in errors)
+    assert any("cannot hear from" in str(each) for each in errors)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -183,13 +208,13 @@ def test_a_migration_that_is_undone_during_the_closing_survey_leaves_no_key(seed
         assert not (done.complete and left)
 
 
-@pytest.mark.parametrize("target", range(2))
-def test_a_migration_that_began_and_ended_between_two_surveys_unsettles_just_its_slot(target):
+def test_a_migration_that_began_and_ended_between_two_surveys_unsettles_just_its_slot():
+    """Its target has the greatest epoch already, as it has for most of a reshard."""
     cluster = SimulatedCluster()
     before = cluster.answer(Survey()).topology
-    cluster.strike("call_off_migration", slot=SLOT, choice=target)
+    cluster.strike("call_off_migration", slot=SLOT, choice=0)
     cluster.strike("finish_migration", slot=SLOT)
-    assert repeats.unsettled(before, cluster.answer(Survey()).topology) == SlotSet.of([SLOT])
+    assert unanswered(before, cluster.answer(Survey()).topology) == SlotSet.of([SLOT])
 
 
 @pytest.mark.parametrize(
@@ -203,7 +228,7 @@ def test_a_slot_is_unsettled_if_it_has_left_its_owner_and_come_back(faults):
     cluster = SimulatedCluster(primaries=2)
     before = cluster.answer(Survey()).topology
     assert all(cluster.strike(kind, slot=SLOT) for kind in faults)
-    assert SLOT in repeats.unsettled(before, cluster.answer(Survey()).topology)
+    assert SLOT in unanswered(before, cluster.answer(Survey()).topology)
 
 
 @pytest.mark.parametrize(
@@ -220,14 +245,14 @@ def test_a_slot_is_repeated_if_its_keys_have_been_on_a_lost_primary_and_come_bac
     assert cluster.strike("fail_over", slot=other)
     assert all(cluster.strike(kind, slot=SLOT) for kind in back)
     assert cluster.strike("migrate_atomically", slot=other)  # This explains the owner's new epoch.
-    assert SLOT in repeats.of_lost_primaries(before, cluster.answer(Survey()).topology)
+    assert SLOT in undone(before, cluster.answer(Survey()).topology)
 
 
 def test_a_slot_is_repeated_if_it_has_been_on_a_new_primary_and_come_back():
     before = Topology([A, B])
-    heir = attrs.evolve(B, id="heir", owned=SlotSet())
+    heir = attrs.evolve(B, id="heir", process="heir", owned=SlotSet())
     after = Topology([attrs.evolve(A, epoch=9, received=1), B, heir])
-    assert repeats.of_lost_primaries(before, after) == A.owned
+    assert undone(before, after) == A.owned
 
 
 def test_a_limit_that_is_used_up_does_not_take_keys_out_of_reach_for_changed():
@@ -241,10 +266,36 @@ def test_a_key_that_seems_gone_after_a_lost_reply_may_be_out_of_reach():
     assert settle([b"a"], [0], unanswered={b"a"}).gone == [b"a"]
 
 
-def test_where_there_was_no_room_to_remember_a_key_every_key_counts_again(monkeypatch):
-    monkeypatch.setattr(repeats, "_MAX_REMEMBERED", 1)
-    first = repeats.Missing()
-    first.note([b"{a}1", b"{b}1"])
-    second = first.for_next_time(SlotSet())
-    second.note([b"{a}2", b"{b}2"])
-    assert second.slots == SlotSet.of([SLOT])
+@pytest.mark.parametrize("room", [0, 1000])
+def test_keys_that_come_back_in_time_are_counted(monkeypatch, room):
+    """No other key of their slot counts twice, unless there was no room to remember them."""
+    monkeypatch.setattr(walk, "_MAX_REMEMBERED", room)
+    cluster = SimulatedCluster(keys=[f"{{b}}{number}" for number in range(10)])
+    cluster.strike("call_off_migration", slot=SLOT)
+    cluster.strike("move_keys_back", slot=SLOT)
+
+    async def count(client):
+        async def undo():
+            await trio.sleep(3)
+            cluster.strike("undo_migration", slot=SLOT)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(undo)
+            return await ffscan.key_stats(client)
+
+    stats = cluster.run(count)
+    assert stats.complete
+    assert stats.keys == 10 if room else stats.keys - stats.overcount_keys == 10
+
+
+def test_a_finished_job_is_reviewed_again_from_its_token():
+    cluster = SimulatedCluster(keys=["{b}1"])
+
+    async def job(client):
+        token = (await ffscan.delete_keys(client, match="{b}*")).state.to_token()
+        await client.execute("SET", "{b}1", "as the replica still has it")
+        same = await ffscan.delete_keys(client, match="{b}*", resume=token)
+        cluster.strike("fail_over", slot=SLOT)
+        return same, await ffscan.delete_keys(client, match="{b}*", resume=token)
+
+    assert [(each.changed, each.complete) for each in cluster.run(job)] == [(0, True), (1, True)]

@@ -8,8 +8,8 @@ import signal
 import pytest
 
 import ffscan
-from ffscan._keyspace.stats import Census
-from ffscan._keyspace.tally import Tally
+from ffscan._jobs.stats.census import Census
+from ffscan._jobs.stats.tally import Tally
 from ffscan._scan.options import Options
 from ffscan.state import key_slot
 from tests.faults.scenarios import READ_REPLICAS, SCENARIOS, Stage, atomic_scenarios

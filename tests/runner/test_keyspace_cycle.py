@@ -6,7 +6,7 @@ import pytest
 
 import ffscan
 from ffscan._demo import servers
-from ffscan._keyspace import scanner as scanner_module
+from ffscan._jobs.keys import scanner as scanner_module
 from ffscan._scan.options import Options
 from ffscan.state import key_slot
 from tests.support.running import reports_of, run

@@ -141,7 +141,7 @@ async def test_a_filter_does_not_keep_a_pass_from_showing_slot_order(new_cluster
 
 @pytest.mark.parametrize(
     "options",
-    [{"count": 0}, {"count": 1.5}, {"read_from": "slave"}, {"rate": -1}, {"resume": "ffs1"}],
+    [{"count": 0}, {"count": 1.5}, {"read_from": "slave"}, {"rate": -1}, {"resume": 1}],
 )
 async def test_a_bad_option_is_named(server, options):
     with pytest.raises(ffscan.ConfigError, match=next(iter(options))):

@@ -11,7 +11,7 @@ import typing
 import attrs
 
 from ffscan._io.credentials import Access
-from ffscan._keyspace import calls
+from ffscan._jobs.cleaning import calls
 from ffscan._scan.options import Options, Tuning
 
 # A TypedDict has no defaults, so they are read from what receives its keywords.

@@ -10,7 +10,7 @@ import itertools
 import pytest
 
 import ffscan
-from ffscan._keyspace.writes import _SCRIPT, CHANGE_DIGEST
+from ffscan._jobs.cleaning.writes import _SCRIPT, CHANGE_DIGEST
 from ffscan.state import key_slot
 from ffscan.testing import SimulatedCluster
 from tests.support.servers import Cluster

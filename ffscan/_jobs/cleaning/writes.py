@@ -1,14 +1,13 @@
-"""The two changes that can be made to a key, how each is sent, and what its reply means.
+"""The two changes that can be made to a key, and how each is sent.
 
 Both are safe to repeat.
 """
 
 import contextlib
-import enum
 import hashlib
 import importlib.resources
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import attrs
@@ -21,22 +20,13 @@ from ffscan._io.connection import Command, pack
 from ffscan._io.replies import has_errors
 from ffscan._io.touching import leaving_idle_times
 from ffscan._keyspace.facts import Column, Facts
+from ffscan._keyspace.selector import Terms
 from ffscan._keyspace.where import Where
 
 _SCRIPT = importlib.resources.files(__package__).joinpath("change.lua").read_bytes()
 CHANGE_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _PACKED_UNLINK = b"*2\r\n$6\r\nUNLINK\r\n$%d\r\n%b\r\n"
 _CENTURY = 100 * 365 * 86_400
-
-
-class Outcome(enum.IntEnum):
-    """The reply to one write."""
-
-    CHANGED = 1
-    ALREADY_SO = 0
-    """The key is gone, or its life is short enough."""
-    UNFIT = -1
-    """The key no longer meets a condition."""
 
 
 def _seconds_from(low: float) -> _checks.Check:
@@ -89,19 +79,8 @@ class Expire:
 Write = Delete | Expire
 
 
-@attrs.frozen(kw_only=True)
-class Terms:
-    """What some writes must check beyond the selection itself."""
-
-    lasting_fields: Mapping[bytes, bytes] | None = None
-    """For each hash that has one, a field without a TTL. None if no field has a TTL."""
-    stream: str = ""
-    """That of the primary which has vouched for the keys' idle times."""
-    longest_idle: int = 0
-
-
 @attrs.frozen
-class Writer:
+class Sender:
     """Sends one kind of write. A key's reply is an `Outcome`'s number, or an error."""
 
     client: Client
@@ -162,45 +141,3 @@ class Writer:
         calls = zip(keys, self._arguments(keys), strict=True)
         commands = [("EVALSHA", CHANGE_DIGEST, 1, key, *arguments) for key, arguments in calls]
         return b"".join(pack(commands))
-
-
-@attrs.define
-class Settled:
-    """What came of one attempt at some writes."""
-
-    changed: list[bytes] = attrs.field(factory=list)
-    left_alone: int = 0
-    gone: list[bytes] = attrs.field(factory=list)
-    """The keys that may not have been there, whether they count as changed or as left alone."""
-    unspent: int = 0
-    """How many of the keys were certainly not changed, by this attempt or an earlier one."""
-    failed: dict[bytes, ServerError] = attrs.field(factory=dict)
-    unanswered: set[bytes] = attrs.field(factory=set)
-    """Those of the failed keys that may have been changed."""
-
-
-def settle(keys: list[bytes], replies: list[Any], unanswered: set[bytes]) -> Settled:
-    """Sort the replies. An earlier write to each key in `unanswered` may have run.
-
-    If such a key is found to be as it should be, that write is taken to have changed it.
-    """
-    if replies.count(Outcome.CHANGED.value) == len(keys):
-        return Settled(changed=keys)
-    settled = Settled()
-    for key, reply in zip(keys, replies, strict=True):
-        in_doubt = key in unanswered
-        if reply == Outcome.ALREADY_SO:
-            settled.gone.append(key)
-        if reply == Outcome.CHANGED or (reply == Outcome.ALREADY_SO and in_doubt):
-            settled.changed.append(key)
-            continue
-        if isinstance(reply, ServerError):
-            settled.failed[key] = reply
-            if in_doubt or reply.code == faults.LOST:
-                in_doubt = True
-                settled.unanswered.add(key)
-        else:
-            settled.left_alone += 1
-        if not in_doubt:
-            settled.unspent += 1
-    return settled

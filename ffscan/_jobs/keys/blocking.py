@@ -4,11 +4,15 @@ import contextlib
 from collections.abc import AsyncIterator, Generator
 from typing import Literal, Unpack
 
+from ffscan import _checks
 from ffscan._bridge import Bridge, ReadAhead
 from ffscan._io.client import PATIENCE, open_client
 from ffscan._io.credentials import Access
 from ffscan._io.endpoint import Endpoint, parse_endpoint
-from ffscan._scan.driver import Page, open_scan, starting_state
+from ffscan._jobs.keys.pages import open_pages
+from ffscan._keyspace.start import Resume, starting_state
+from ffscan._keyspace.where import Where, check_where
+from ffscan._scan.driver import Page
 from ffscan._scan.options import Options
 from ffscan._text import log
 from ffscan.state import ScanState
@@ -19,7 +23,9 @@ def scan_pages(
     *,
     match: bytes | str | None = None,
     type: str | None = None,
-    resume: ScanState | str | None = None,
+    where: Where | None = None,
+    shard: tuple[int, int] | None = None,
+    resume: Resume = None,
     count: int | None = None,
     allow_non_covered_slots: bool = False,
     read_from: Literal["primary", "replica"] = "primary",
@@ -29,8 +35,8 @@ def scan_pages(
 ) -> Generator[Page, None, None]:
     """Yield the pages of `scan`, blocking. It works in any thread, and beside any event loop.
 
-    `url` and `access` are those of `connect`, and the other arguments those of `scan`. `resume`
-    may also be a token. The scan runs on a thread of its own. Leaving the loop, or `close()`, ends
+    `url` and `access` are those of `connect`, and the other arguments those of `scan`. The scan
+    runs on a thread of its own. Leaving the loop, or `close()`, ends
     that thread and closes every connection.
 
     Raises:
@@ -47,8 +53,9 @@ def scan_pages(
         patience=patience,
         rate=rate,
     )
-    state = ScanState.from_token(resume) if isinstance(resume, str | bytes) else resume
-    return _pages(parse_endpoint(url, **access), starting_state(match, type, state), options)
+    _checks.optional(check_where)("where", where)
+    state = starting_state(match, type, shard, resume)
+    return _pages(parse_endpoint(url, **access), state, where, options)
 
 
 def scan_keys(
@@ -56,6 +63,9 @@ def scan_keys(
     *,
     match: bytes | str | None = None,
     type: str | None = None,
+    where: Where | None = None,
+    shard: tuple[int, int] | None = None,
+    resume: Resume = None,
     count: int | None = None,
     allow_non_covered_slots: bool = False,
     read_from: Literal["primary", "replica"] = "primary",
@@ -68,7 +78,9 @@ def scan_keys(
         url,
         match=match,
         type=type,
-        resume=None,
+        where=where,
+        shard=shard,
+        resume=resume,
         count=count,
         allow_non_covered_slots=allow_non_covered_slots,
         read_from=read_from,
@@ -83,16 +95,18 @@ def _keys(pages: Generator[Page, None, None]) -> Generator[bytes, None, None]:
     with contextlib.closing(pages):
         for page in pages:
             yield from page.keys
-            if page.state.gaps:
+            if page.state.finished and page.state.gaps:
                 log.warning("the scan finished without slots %s", page.state.gaps)
 
 
-def _pages(endpoint: Endpoint, state: ScanState, options: Options) -> Generator[Page, None, None]:
+def _pages(
+    endpoint: Endpoint, state: ScanState, where: Where | None, options: Options
+) -> Generator[Page, None, None]:
     @contextlib.asynccontextmanager
     async def connect_and_scan() -> AsyncIterator[AsyncIterator[Page]]:
         async with (
             open_client(endpoint, PATIENCE) as client,
-            open_scan(client, state, options) as pages,
+            open_pages(client, state, where, options) as pages,
         ):
             yield pages
 

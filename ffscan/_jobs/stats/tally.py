@@ -13,10 +13,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from ffscan._jobs.stats.families import Families, Totals, outlines_of, patterns_of
+from ffscan._jobs.stats.overcount import Count, readings
+from ffscan._jobs.stats.result import BigKey, Expiry, Family, KeyStats, NodeLoad, SlotLoad
 from ffscan._keyspace.facts import Column, Facts
-from ffscan._keyspace.families import Families, Totals, outlines_of, patterns_of
-from ffscan._keyspace.overcount import Count, readings
-from ffscan._keyspace.stats_result import BigKey, Expiry, Family, KeyStats, NodeLoad, SlotLoad
 from ffscan._text import printable
 from ffscan.state import ALL_SLOTS, ScanState
 from ffscan.state._slots import SLOT_COUNT, hash_tag
@@ -142,7 +142,7 @@ class Tally:
             if weight * 2 > loads[slot]:
                 self._tags[slot] = loads[slot], tag
 
-    def result(self, owners: Sequence[str], primaries: Iterable[str]) -> KeyStats:
+    def result(self, state: ScanState, owners: Sequence[str], primaries: Iterable[str]) -> KeyStats:
         """The figures, given each slot's address and the addresses of all primaries."""
         rows = self._families.rows()
         others = Totals()
@@ -155,9 +155,10 @@ class Tally:
             for within, totals in zip((*_HORIZONS, None), expiring, strict=True)
         ]
         return KeyStats(
-            complete=self.state.complete,
-            progress=self.state.progress - len(self.state.gaps) / len(self.state.filter.slots),
-            missing_slots=len(ALL_SLOTS - self.state.slots.done),
+            complete=state.complete,
+            progress=state.progress - len(state.gaps) / max(1, len(state.scope)),
+            missing_slots=len(ALL_SLOTS - state.slots.done),
+            assumed=tuple(sorted(map(str, state.assumed))),
             keys=self.keys,
             bytes=self._bytes(sum(each.size for each in self._by_expiry)),
             without_ttl=lasting.keys if knows_ttls else None,

@@ -1,20 +1,13 @@
 """What keeps a delete or an expire from starting, or from going on."""
 
-import zlib
 from collections.abc import Iterable
 
-import attrs
-
-from ffscan._errors import ServerError, TokenError
+from ffscan._errors import ServerError
 from ffscan._io.client import Client, internals
 from ffscan._io.connection import Link
-from ffscan._io.endpoint import Endpoint
 from ffscan._io.touching import count_uses
 from ffscan._keyspace.vitals import Vitals
 from ffscan._text import log
-from ffscan.state import ScanState, Topology, reopen
-from ffscan.state._resume import origin_of
-from ffscan.state._topology import SOCKET_MARK
 
 
 async def refuse_replica(client: Client, server: Vitals) -> None:
@@ -66,34 +59,3 @@ async def warn_of_eviction(client: Client, servers: Iterable[Vitals]) -> None:
 def _can_leave_idle_times(link: Link) -> bool:
     count_uses(link, False)
     return not link.counts_uses
-
-
-def place_of(endpoint: Endpoint) -> int:
-    """A number, never 0, that stands for the addresses, the service and the database of a URL."""
-    service = endpoint.sentinel and endpoint.sentinel.service
-    return 1 + zlib.crc32(repr((sorted(endpoint.seeds), service, endpoint.db)).encode())
-
-
-def refuse_elsewhere(
-    state: ScanState, topology: Topology, *, is_same_place: bool, are_same_primaries: bool
-) -> None:
-    """Raise `TokenError` unless a job that has begun can be seen to have begun on this deployment.
-
-    A standalone server has no name that outlasts a restart, so then its address has to do.
-    """
-    reopen(state, topology)
-    if state.origin:
-        is_known = bool(state.origin.ids & origin_of(topology).ids)
-    else:
-        has_names = not any(node.process.startswith(SOCKET_MARK) for node in topology.nodes)
-        is_known = are_same_primaries and (topology.cluster or has_names)
-    if not (is_known or is_same_place):
-        raise TokenError(
-            "the saved job was begun on another server or database, or cannot be shown to have "
-            "been begun on this one; connect to where it came from, or start a new job"
-        )
-
-
-def bound_to(state: ScanState, topology: Topology) -> ScanState:
-    """A state that has yet to meet a deployment, as one that belongs to this."""
-    return attrs.evolve(state, origin=state.origin or origin_of(topology))

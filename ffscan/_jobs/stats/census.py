@@ -6,11 +6,12 @@ import attrs
 
 from ffscan import _checks
 from ffscan._io.client import PATIENCE, Client, parts_of
+from ffscan._jobs.stats.result import KeyStats
+from ffscan._jobs.stats.tally import Tally
 from ffscan._keyspace.facts import Column
-from ffscan._keyspace.selection import select
-from ffscan._keyspace.selector import Selector, open_selector
-from ffscan._keyspace.stats_result import KeyStats
-from ffscan._keyspace.tally import Tally
+from ffscan._keyspace.selector import open_selector
+from ffscan._keyspace.start import Resume, starting_state
+from ffscan._keyspace.walk import Walk, open_walk
 from ffscan._keyspace.where import Where, check_where
 from ffscan._scan.options import Options
 from ffscan.state import ScanState
@@ -25,6 +26,8 @@ async def key_stats(
     match: bytes | str | None = None,
     type: str | None = None,
     where: Where | None = None,
+    shard: tuple[int, int] | None = None,
+    resume: Resume = None,
     top: int = TOP,
     count: int | None = None,
     rate: float | None = None,
@@ -41,6 +44,9 @@ async def key_stats(
         match: A glob, as for SCAN. None takes every key.
         type: A type's name, as for SCAN. None takes every type.
         where: Further conditions. None takes every key.
+        shard: As for `scan`.
+        resume: The state of a `ScanError`, or its token. The figures are then those of the rest
+            of the keys, and are not `complete`.
         top: How many families, big keys and heavy slots to list, from 1 to 10,000.
         count: As for `scan`, and so are `rate` and `patience`.
         allow_non_covered_slots: Finish without slots that nobody serves. The result is then not
@@ -54,7 +60,7 @@ async def key_stats(
     options = Options(
         count=count, rate=rate, patience=patience, allow_non_covered_slots=allow_non_covered_slots
     )
-    census = Census(ScanState.start(match=match, type=type), where, options, top)
+    census = Census(starting_state(match, type, shard, resume), where, options, top)
     await census.run(client)
     result = census.result()
     assert result
@@ -71,7 +77,7 @@ class Census:
         self._where = where or Where()
         self._options = options
         self._top = top
-        self._begun: tuple[Selector, Tally] | None = None
+        self._begun: tuple[Walk, Tally] | None = None
 
     async def run(self, client: Client, on_page: Callable[[Tally], None] = lambda _: None) -> None:
         async with open_selector(client, self._where) as selector:
@@ -80,19 +86,23 @@ class Census:
             tally = Tally(
                 self._state, top=self._top, cluster=client.is_cluster, unavailable=unavailable
             )
-            async with select(selector, self._state, self._options, columns) as batches:
-                async for batch in batches:
-                    tally.add(batch.facts, batch.state)
-                    self._begun = selector, tally
+            async with open_walk(selector, self._state, self._options, columns) as walk:
+                async for batch in walk:
+                    tally.add(batch.facts, batch.scanned)
+                    self._begun = walk, tally
                     on_page(tally)
-            await selector.primaries.hear_all()
 
     def result(self) -> KeyStats | None:
         """The figures so far, or None before the first page."""
         if self._begun is None:
             return None
-        selector, tally = self._begun
-        view = parts_of(selector.client).discovery.view
-        figures = tally.result(view.owners(), [node.address for node in view.topology.primaries])
-        surroundings = selector.primaries.surroundings
-        return attrs.evolve(figures, surroundings=surroundings, unvouched=selector.unvouched)
+        walk, tally = self._begun
+        earlier = self._state.slots.done | self._state.in_passes
+        state = walk.state.without(earlier)  # What an earlier call has read is not counted here.
+        view = parts_of(walk.selector.client).discovery.view
+        addresses = [node.address for node in view.topology.primaries]
+        return attrs.evolve(
+            tally.result(state, view.owners(), addresses),
+            surroundings=walk.selector.primaries.surroundings,
+            unvouched=walk.selector.unvouched,
+        )

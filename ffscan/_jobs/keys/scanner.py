@@ -8,8 +8,8 @@ import attrs
 
 from ffscan import _checks
 from ffscan._errors import ConfigError
-from ffscan._keyspace.cycle import scan_cycle
-from ffscan._keyspace.dry_run import DryRun
+from ffscan._jobs.cycle import scan_cycle
+from ffscan._jobs.dry_run import DryRun
 from ffscan._runner.again import Again
 from ffscan._runner.context import ScanContext, check_interval
 from ffscan._runner.handlers import call_handler

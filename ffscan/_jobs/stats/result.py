@@ -95,6 +95,8 @@ class KeyStats:
     """The heaviest slots. Empty on a standalone server."""
     unavailable: Mapping[str, str]
     """Each of `type`, `ttl` and `bytes` that the server would not tell, with cause and cure."""
+    assumed: tuple[str, ...] = ()
+    """What `complete` takes on trust, because a server does not give the evidence."""
     unvouched: tuple[str, ...] = ()
     """For each primary that cannot vouch for its idle times, why. Its slots are missing."""
     surroundings: Surroundings = attrs.field(factory=Surroundings)

@@ -9,7 +9,7 @@
 -- ARGV[6]  the greatest idle time that can be believed
 -- ARGV[7]  the replication stream of the primary that has vouched for its idle times
 --
--- A condition that is '' or absent does not apply. The replies are those of `Outcome` in writes.py.
+-- A condition that is '' or absent does not apply. The replies are those of `Outcome` in writer.py.
 -- No command here is refused over maxmemory.
 
 local key = KEYS[1]

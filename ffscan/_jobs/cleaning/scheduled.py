@@ -5,12 +5,12 @@ from typing import ClassVar
 import attrs
 
 from ffscan import _checks
-from ffscan._keyspace.cleaning import Changes, Cleaning
-from ffscan._keyspace.cycle import uncovered
-from ffscan._keyspace.dry_run import DryRun
+from ffscan._jobs.cleaning.job import Changes, Cleaning
+from ffscan._jobs.cleaning.writes import Delete, Expire, Write
+from ffscan._jobs.cycle import uncovered
+from ffscan._jobs.dry_run import DryRun
 from ffscan._keyspace.pace import Pace
 from ffscan._keyspace.where import Where
-from ffscan._keyspace.writes import Delete, Expire, Write
 from ffscan._runner.context import ScanContext, check_interval
 from ffscan._runner.results import Finding, ScanResult
 from ffscan._runner.site import Partitioning, Site

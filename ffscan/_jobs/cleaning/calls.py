@@ -4,14 +4,13 @@ from typing import TypedDict, Unpack
 
 from ffscan import _checks
 from ffscan._awaiting import must_be_awaited
-from ffscan._errors import ConfigError, TokenError
 from ffscan._io.client import PATIENCE, Client
-from ffscan._keyspace.cleaning import Changes, Cleaning, OnProgress
+from ffscan._jobs.cleaning.job import Changes, Cleaning, OnProgress
+from ffscan._jobs.cleaning.writes import Delete, Expire, Write
+from ffscan._keyspace.start import require_same, saved_state
 from ffscan._keyspace.where import Where
-from ffscan._keyspace.writes import Delete, Expire, Write
 from ffscan._scan.options import Options
 from ffscan.state import ScanState
-from ffscan.state._resume import require_filter
 
 
 class Arguments(TypedDict, total=False):
@@ -50,8 +49,7 @@ async def delete_keys(client: Client, **arguments: Unpack[Arguments]) -> Changes
         keys_per_second: The most writes within any one second.
         dry_run: Write nothing, and report what would be changed.
         shard: `(i, n)` takes the i-th of n shares of the slots, counted from 0.
-        resume: The latest `Changes` of an earlier call with the same arguments. Their `state` or
-            its token will do, but does not make up for writes that a failover has undone since.
+        resume: The `Changes` of a call with the same arguments, their `state`, or its token.
         on_progress: Called with `Changes` after each chunk of writes and each page, and awaited if
             need be. With a `limit` it is also called before each chunk, with that chunk in `spent`.
             An error from it ends the job.
@@ -60,8 +58,7 @@ async def delete_keys(client: Client, **arguments: Unpack[Arguments]) -> Changes
     Raises:
         ConfigError: An argument is wrong. `TokenError` if `resume` is of another scan or server.
         ServerError: A server denies a write, or cannot answer a condition.
-        ScanError: A fault outlasted `patience`. Its `state` resumes the job, but after a failover
-            resume from the latest `Changes`, which make up for undone writes.
+        ScanError: A fault outlasted `patience`. Its `state` resumes the job.
     """
     return await _clean(client, Delete(), **arguments)
 
@@ -124,24 +121,9 @@ async def _clean(
         dry_run=dry_run,
         allow_eviction=allow_eviction,
     )
-    return await job.run(client, _state_to_resume(resume, job.start), on_progress)
-
-
-def _state_to_resume(resume: Changes | ScanState | str | None, start: ScanState) -> Changes:
-    """A state does not hold `where`, so it is never allowed to stand in for the selection."""
-    if resume is None:
-        return Changes(state=start)
-    saved = Changes(state=start)
-    if isinstance(resume, Changes):
-        saved, resume = resume, resume.state
-    if isinstance(resume, str):
-        resume = ScanState.from_token(resume)
-    if not isinstance(resume, ScanState):
-        raise ConfigError("resume must be earlier Changes, their `state`, or its token")
-    require_filter(resume, start.filter)
-    if resume.shard != start.shard:
-        raise TokenError(
-            f"the saved job is of shard {resume.shard}, not {start.shard}; "
-            "resume it with its own shard, or start a new job"
-        )
-    return Changes(state=resume, primaries=saved.primaries, place=saved.place)
+    # A state does not hold `where`, so it is never allowed to stand in for the selection.
+    saved = None
+    if resume is not None:
+        saved = saved_state(resume.state if isinstance(resume, Changes) else resume)
+        require_same(saved, job.start.filter, job.start.shard)
+    return await job.run(client, saved, on_progress)

@@ -1,0 +1,1 @@
+"""What can be done with the keys of a walk. No job decides whether a slot is done."""

@@ -1,0 +1,1 @@
+"""Deleting the selected keys, or making them expire."""

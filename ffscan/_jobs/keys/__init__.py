@@ -1,0 +1,1 @@
+"""Listing the selected keys: as pages, as a plain iterator, or on a schedule."""

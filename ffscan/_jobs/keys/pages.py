@@ -1,0 +1,99 @@
+"""The selected keys, page by page."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Self, Unpack
+
+from ffscan import _checks
+from ffscan._io.client import Client
+from ffscan._keyspace.selector import open_selector
+from ffscan._keyspace.start import Resume, saved_state, starting_state
+from ffscan._keyspace.walk import Walk, open_walk
+from ffscan._keyspace.where import Where, check_where
+from ffscan._scan.driver import Page, open_scan, take_step
+from ffscan._scan.options import Options, Tuning
+from ffscan.state import ScanState
+from ffscan.state._work import as_scan
+
+Pages = contextlib.AbstractAsyncContextManager[AsyncIterator[Page]]
+
+
+def scan(
+    client: Client,
+    *,
+    match: bytes | str | None = None,
+    type: str | None = None,
+    where: Where | None = None,
+    shard: tuple[int, int] | None = None,
+    resume: Resume = None,
+    rate: float | None = None,
+    **tuning: Unpack[Tuning],
+) -> contextlib.AbstractAsyncContextManager[AsyncIterator[Page]]:
+    """Scan all primaries at once. Use it as `async with scan(client) as pages`, and iterate.
+
+    A key that exists from start to finish is delivered at least once. Each node is at most a
+    few pages ahead of you. Cancelling the wait for a page loses nothing, and you
+    may ask again. Leaving the block stops the scan, and `pages` cannot be used after that.
+
+    Args:
+        client: A client from `ffscan.connect`.
+        match: A glob, as for SCAN. None takes every key.
+        type: A type's name, as for SCAN. None takes every type.
+        where: Further conditions. None takes every key.
+        shard: `(i, n)` takes the i-th of n shares of the slots, counted from 0.
+        resume: The state of an earlier page or `ScanError`, or its token. It brings its own
+            `match`, `type` and `shard`, but `where` must be given again.
+        rate: The most SCAN calls per second on each node. None means no cap.
+        count: The most for SCAN's COUNT, which long names or a full server lower. None chooses one
+            that holds a server for a millisecond or two.
+        patience: How many seconds without progress to put up with.
+        allow_non_covered_slots: Finish without slots that nobody serves. They become `state.gaps`.
+        read_from: "replica" spares the primaries, at the price of a weaker guarantee.
+
+    Raises:
+        ConfigError: An argument is wrong. `TokenError` if `resume` is of another scan or cluster.
+        ScanError: While you iterate, if the scan cannot go on. Its `state` resumes it.
+    """
+    _checks.optional(check_where)("where", where)
+    state = starting_state(match, type, shard, resume)
+    return open_pages(client, state, where, Options(rate=rate, **tuning))
+
+
+async def scan_step(client: Client, state: ScanState | str, **tuning: Unpack[Tuning]) -> Page:
+    """Take one step from `state`, with no background task, and return its page.
+
+    Each step surveys the cluster and then reads from one node, so `scan` is much faster. Begin with
+    `ScanState.start()`, and go on until `page.state.finished`. The options and errors are those of
+    `scan`. If a step is cancelled, `state` is still good.
+    """
+    return await take_step(client, as_scan(saved_state(state)), Options(**tuning))
+
+
+def open_pages(client: Client, state: ScanState, where: Where | None, options: Options) -> Pages:
+    """Without a condition, no key is looked at."""
+    if where:
+        return _open_selected(client, state, where, options)
+    return open_scan(client, as_scan(state), options)
+
+
+@contextlib.asynccontextmanager
+async def _open_selected(
+    client: Client, state: ScanState, where: Where, options: Options
+) -> AsyncIterator[AsyncIterator[Page]]:
+    async with (
+        open_selector(client, where) as selector,
+        open_walk(selector, state, options) as walk,
+    ):
+        yield _Selected(walk)
+
+
+class _Selected:
+    def __init__(self, walk: Walk) -> None:
+        self._walk = walk
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Page:
+        batch = await anext(self._walk)
+        return Page(batch.facts.keys, self._walk.state)

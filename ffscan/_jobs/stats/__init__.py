@@ -1,0 +1,1 @@
+"""Adding the selected keys up."""

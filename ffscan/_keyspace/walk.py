@@ -1,0 +1,280 @@
+"""The walk that every job shares. It scans, judges the keys, and repeats what has not counted.
+
+A job loops over the walk's batches, and saves `walk.state` after each. `ffscan.state` decides what
+is done, so a job needs to know nothing about migrations or failovers.
+"""
+
+import contextlib
+import zlib
+from collections.abc import AsyncIterator, Collection, Iterable
+from typing import Self
+
+import attrs
+import trio
+
+from ffscan._errors import Error, NodeError, ScanError, ServerError, StallError, TokenError
+from ffscan._io import faults
+from ffscan._io.client import internals
+from ffscan._io.endpoint import Endpoint
+from ffscan._keyspace.facts import Column, Facts
+from ffscan._keyspace.selector import Selector
+from ffscan._scan.driver import Page, open_scan
+from ffscan._scan.observe import survey
+from ffscan._scan.options import Options
+from ffscan._tasks import back_off, background
+from ffscan._text import log, plural
+from ffscan.state import ScanState, SlotSet, Topology, key_slot, review, seemed_gone, take_up
+from ffscan.state._work import Repeats, as_scan, give_up, merely_unanswered, placed
+
+_PAGES_AHEAD = 4
+"""How many pages wait for the job, so that several nodes answer at once."""
+_MAX_REMEMBERED = 50_000
+
+
+@attrs.frozen
+class Batch:
+    """What is left of one page, which may be nothing."""
+
+    facts: Facts
+    examined: int
+    """How many keys the page had."""
+    scanned: ScanState
+    """Where the scan stood. To resume, save the walk's state and not this."""
+
+
+@contextlib.asynccontextmanager
+async def open_walk(
+    selector: Selector,
+    state: ScanState,
+    options: Options,
+    columns: Collection[Column] = (),
+    *,
+    writes: bool = False,
+) -> AsyncIterator["Walk"]:
+    """Walk from `state`, and read `columns` for each selected key.
+
+    Raises:
+        TokenError: `state` belongs elsewhere.
+        ScanError: The walk cannot go on. Its `state` resumes it, and its `__cause__` may be an
+            `UnanswerableError`.
+    """
+    walk = Walk(selector, state, options, columns)
+    if selector.where or columns or writes:
+        await walk.take_up(writes=writes)
+    async with background() as nursery:
+        nursery.start_soon(walk.read_ahead, nursery)
+        try:
+            yield walk
+        finally:
+            walk.close()
+
+
+@attrs.define
+class _Place:
+    """The place of one batch in the order. Without a result, it marks the end."""
+
+    is_awaited: trio.Event = attrs.field(factory=trio.Event)
+    is_filled: trio.Event = attrs.field(factory=trio.Event)
+    result: Batch | Error | None = None
+    gone: Collection[bytes] = ()
+
+
+class _Missed:
+    """The keys that have seemed gone. When their slots are repeated, no other needs a turn."""
+
+    def __init__(self) -> None:
+        self.hashes: set[int] = set()
+        self.overflow = SlotSet()
+        """The slots of those for which there was no room."""
+
+    def note(self, keys: Collection[bytes], slots: SlotSet) -> None:
+        if len(self.hashes) < _MAX_REMEMBERED:
+            self.hashes.update(map(hash, keys))
+        else:
+            self.overflow |= slots
+
+
+class Walk:
+    """Gives the batches in their order. Cancelling the wait for one loses nothing."""
+
+    def __init__(
+        self, selector: Selector, state: ScanState, options: Options, columns: Collection[Column]
+    ) -> None:
+        self.selector = selector
+        self.options = options
+        self._columns = columns
+        self._saved = state
+        self._state = as_scan(state)
+        self._send, self._receive = trio.open_memory_channel[_Place](_PAGES_AHEAD)
+        self._next: _Place | None = None
+        self._missed = _Missed()
+        self._is_closed = False
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    @property
+    def state(self) -> ScanState:
+        """Resuming from here skips nothing, once each batch so far has been handled."""
+        return self.selector.vouched_part(self._state)
+
+    def note_gone(self, keys: Collection[bytes]) -> None:
+        """Say that these keys of the latest batch were not there."""
+        if keys:
+            slots = SlotSet.of(map(key_slot, keys))
+            self._state = seemed_gone(self._state, slots)
+            self._missed.note(keys, slots)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Batch:
+        if self._is_closed:
+            raise Error("the scan is closed; use its pages inside its `async with` block")
+        place = self._next = self._next or await self._receive.receive()
+        place.is_awaited.set()
+        await place.is_filled.wait()
+        result = place.result
+        if result is None:
+            raise StopAsyncIteration
+        if isinstance(result, ServerError):
+            raise ScanError(str(result), self.state) from result
+        if isinstance(result, ScanError):
+            self._reach(result.state)
+            result.state = self.state
+        if isinstance(result, Error):
+            raise result
+        self._next = None
+        self._reach(result.scanned)
+        self.note_gone(place.gone)
+        return result
+
+    def _reach(self, scanned: ScanState) -> None:
+        work = self._state.work
+        self._state = attrs.evolve(scanned, work=work) if work and not scanned.work else scanned
+
+    async def take_up(self, *, writes: bool) -> None:
+        """Begin as a job, whose credit depends on its work."""
+        saved, topology = self._saved, await self._survey()
+        place = _checksum_of(internals(self.selector.client).nodes.endpoint)
+        state = placed(take_up(saved, topology, writes=writes), saved, topology, place)
+        assert state.work
+        is_unbroken = not saved.origin or (saved.work and state.work.has_same_primaries)
+        if self.selector.where.trust_idle_times and not is_unbroken:
+            raise TokenError(
+                "the saved job does not show that the primaries are still the same, and trust in "
+                "idle times does not cover a failover during a job; resume it without that trust"
+            )
+        if again := saved.slots.done - state.slots.done:
+            log.warning("going over %s again, in case that work is undone", _count(again))
+        self._state = state
+        await self.selector.begin(state)
+
+    async def read_ahead(self, nursery: trio.Nursery) -> None:
+        """Fill the places, ahead of the job, until the walk has finished or failed."""
+        end = _Place()
+        try:
+            if self._state.work:
+                await self._scan_until_reviewed(nursery)
+            else:
+                await self._scan(nursery, SlotSet(), _Missed())
+                await self.selector.primaries.hear_all()
+        except Error as error:
+            end.result = error
+        end.is_filled.set()
+        await self._send.send(end)
+
+    async def _scan_until_reviewed(self, nursery: trio.Nursery) -> None:
+        repeats, second_look, missed = Repeats(self.options.patience), SlotSet(), _Missed()
+        while True:
+            if self._state.remaining:
+                await self._scan(nursery, second_look, missed)
+            place = _Place()
+            await self._send.send(place)
+            await place.is_awaited.wait()  # The job has handled every batch.
+            before = self.state
+            try:
+                topology = await self._survey()
+            except Error as error:
+                place.result = error
+                place.is_filled.set()
+                return
+            missed, self._missed = self._missed, _Missed()
+            second_look = merely_unanswered(before, topology) - missed.overflow
+            state = review(before, topology)
+            repeats = repeats.after(state, trio.current_time())
+            if repeats.are_in_vain:
+                state = _given_up(state)
+            elif not state.finished and not repeats.misses:
+                log.info("going over %s again, after a change", _count(state.remaining))
+            self._state = state
+            await self.selector.primaries.hear_all()
+            place.result = Batch(Facts([]), 0, state)
+            place.is_filled.set()
+            if state.finished:
+                return
+            await trio.sleep(back_off(repeats.misses))
+
+    async def _scan(self, nursery: trio.Nursery, second_look: SlotSet, missed: _Missed) -> None:
+        """In the slots of `second_look`, only the keys that were `missed` get a turn."""
+        start = attrs.evolve(self._state, work=None)
+        async with open_scan(self.selector.client, start, self.options) as pages:
+            async for page in pages:
+                if second_look:
+                    page = Page(list(_due(page.keys, second_look, missed)), page.state)
+                place = _Place()
+                await self._send.send(place)
+                nursery.start_soon(self._judge, page, place)
+                if not self.selector.vouched_part(page.state).remaining:
+                    break  # No key that is still to come would be taken.
+
+    async def _judge(self, page: Page, place: _Place) -> None:
+        try:
+            facts, place.gone = await self.selector.judge(page.keys, self._columns)
+            place.result = Batch(facts, len(page.keys), page.state)
+        except Error as error:
+            place.result = error
+        place.is_filled.set()
+
+    async def _survey(self) -> Topology:
+        """Try again for as long as a fault may pass."""
+        deadline = trio.current_time() + self.options.patience
+        misses = 0
+        while True:
+            try:
+                return await survey(self.selector.client)
+            except ServerError as error:
+                if not may_pass(error):
+                    raise
+                if trio.current_time() >= deadline:
+                    state = self.state if self._state.work else self._saved
+                    raise StallError(f"cannot hear from the nodes: {error}", state) from error
+            misses += 1
+            await trio.sleep(back_off(misses))
+
+
+def may_pass(error: ServerError) -> bool:
+    return faults.is_passing(error) or (type(error) is NodeError and error.code == faults.LOST)
+
+
+def _due(keys: list[bytes], second_look: SlotSet, missed: _Missed) -> Iterable[bytes]:
+    return (key for key in keys if hash(key) in missed.hashes or key_slot(key) not in second_look)
+
+
+def _given_up(state: ScanState) -> ScanState:
+    log.warning(
+        "slots %s have not settled, so keys may be left out in them; finish their migration or "
+        "failover, and run the job again",
+        state.remaining,
+    )
+    return give_up(state)
+
+
+def _count(slots: SlotSet) -> str:
+    return plural(len(slots), "slot")
+
+
+def _checksum_of(endpoint: Endpoint) -> int:
+    """A number, never 0, that stands for the addresses, the service and the database of a URL."""
+    service = endpoint.sentinel and endpoint.sentinel.service
+    return 1 + zlib.crc32(repr((sorted(endpoint.seeds), service, endpoint.db)).encode())
