@@ -109,7 +109,10 @@ class SimulatedCluster:
 
     @property
     def stable_keys(self) -> frozenset[bytes]:
-        """The first keys, less those deleted or expired since. A scan must deliver them all."""
+        """The first keys, less those deleted, expired or lost since. A scan must deliver them all.
+
+        A key that comes back, because the write that deleted it was lost, is not among them.
+        """
         with self._lock:
             return frozenset(self._world.stable_keys - self._expired_keys())
 
@@ -256,7 +259,7 @@ class SimulatedCluster:
             key
             for shard in self._world.shards
             for key, value in shard.keys.items()
-            if value.expires_at is not None and value.expires_at <= self._world.now
+            if value.has_expired(self._world.now)
         }
 
     def _connection(self, endpoint: Endpoint, address: str) -> SimulatedConnection:
@@ -316,6 +319,8 @@ def _store(world: World, keys: int | Iterable[bytes | str] | Mapping[Any, Any]) 
         world.owner(key_slot(key)).keys[key] = _value_of(content)
         world.slots.setdefault(key_slot(key), key)
         world.stable_keys.add(key)
+    for shard in world.shards:
+        shard.saved = shard.snapshot()
     # COUNT is a hint. Small pages leave room for faults, whatever COUNT a scan asks for.
     world.page_size = max(3, len(values) // 10 // len(world.shards))
 

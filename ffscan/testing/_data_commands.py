@@ -28,7 +28,7 @@ class Key:
     def peek(self, type: str = _ANY_TYPE) -> Value | None:
         """Its value, without counting that as a use."""
         value = self.server.keys.get(self.name)
-        if value and value.expires_at is not None and value.expires_at <= self.world.now:
+        if value and value.has_expired(self.world.now):
             self.remove()
             return None
         if value and type not in (_ANY_TYPE, value.type):
@@ -56,7 +56,8 @@ class Key:
     def remove(self) -> None:
         self.server.keys.pop(self.name, None)
         self.server.shard.offset += 1
-        self.world.stable_keys.discard(self.name)
+        if self.server.copy is None:  # A key that leaves only a copy is still on its primary.
+            self.world.stable_keys.discard(self.name)
 
 
 def _integer(word: bytes) -> int:

@@ -2,6 +2,7 @@
 
 Each fault returns one line of the story, or None if it cannot strike just now. None leads into a
 case that the manual lists as invisible to every client, such as keys on a node that has no mark.
+The exception is a loss of writes, and a key that is lost so is no longer among the stable keys.
 """
 
 import random
@@ -13,7 +14,7 @@ import attrs
 from ffscan import _checks
 from ffscan.state import SlotSet, key_slot
 from ffscan.state._slots import hash_tag
-from ffscan.testing._model import Copy, Shard, Value, World
+from ffscan.testing._model import Copy, Server, Shard, Value, World
 
 T = TypeVar("T")
 _Strike = Callable[[World, "Picker"], str | None]
@@ -89,8 +90,14 @@ def finish_migration(world: World, pick: Picker) -> str | None:
         return None
     source, target = world.owner(slot), _close(world, slot)
     _carry(slot, source, target)
+    view, taken = source.primary.view, source.primary.taken
     _hand_over(world, slot, target)
-    return f"the migration of slot {slot} is finished, and {_name(target)} owns it"
+    story = f"the migration of slot {slot} is finished, and {_name(target)} owns it"
+    if view is None:
+        return story
+    source.primary.view, source.primary.taken = view, taken | {slot: target}
+    source.primary.setslots -= 1  # It is told nothing, and will learn by gossip.
+    return f"{story}, but {_name(source)} has not heard"
 
 
 @_fault
@@ -168,14 +175,43 @@ def restart(world: World, pick: Picker) -> str | None:
     if server is None or not _all_marked(world):
         return None
     server.restart(world.now)
+    if server.is_primary:
+        shard.saved = shard.snapshot()
     return f"{server.name} restarts with its data"
+
+
+@_fault
+def fail_over_losing_writes(world: World, pick: Picker) -> str | None:
+    """A replica that is behind takes over. If there is none, one falls behind for next time."""
+    shard = pick.shard(world)
+    heir = pick.one(each for each in shard.servers[1:] if each.copy and not each.is_deposed)
+    if heir is None or heir.copy is None:
+        return _hold_back(shard, pick, linked=True)
+    if not _all_marked(world) or any(server.is_deposed for server in world.servers):
+        return None
+    old, lost = shard.primary, _go_back(world, shard, heir.copy)
+    heir.copy = None
+    _crown(world, heir)
+    return f"{heir.name} takes over from {old.name}, though it is behind; {lost}"
+
+
+@_fault
+def restart_losing_writes(world: World, pick: Picker) -> str | None:
+    """The snapshot is from the start, or from the shard's last restart or failover."""
+    shard = pick.shard(world)
+    if not _all_marked(world):
+        return None
+    shard.primary.restart(world.now)
+    return f"{_name(shard)} restarts from an old snapshot; {_go_back(world, shard, shard.saved)}"
 
 
 @_fault
 def kill(world: World, pick: Picker) -> str | None:
     server = pick.shard(world).primary
     others_up = any(each.up and not each.is_deposed for each in world.servers if each is not server)
-    if not (server.up and others_up and _all_marked(world)):
+    is_news_late = any(each.view for each in world.servers)
+    is_only_witness = is_news_late and any(each.is_deposed for each in server.shard.servers)
+    if not (server.up and others_up and _all_marked(world)) or is_only_witness:
         return None
     server.up = False
     return f"{server.name} dies"
@@ -184,13 +220,27 @@ def kill(world: World, pick: Picker) -> str | None:
 @_fault
 def depose(world: World, pick: Picker) -> str | None:
     shard = pick.shard(world)
-    old, epoch = shard.primary, shard.epoch
+    old, copy = shard.primary, attrs.evolve(shard.snapshot(), claims=shard.owned, epoch=shard.epoch)
     if not _all_well(world) or shard.migrating or shard.importing or not shard.owned:
         return None
     if not _promote(world, shard):
         return None
-    old.copy = Copy(shard.snapshot(), shard.offset, linked=False, claims=shard.owned, epoch=epoch)
+    old.copy = copy
     return f"{old.name} is cut off, and does not hear that {_name(shard)} has replaced it"
+
+
+@_fault
+def delay_gossip(world: World, pick: Picker) -> str | None:
+    """A node hears no more news. If it is in that state already, the news reaches it."""
+    shard = pick.shard(world)
+    server = pick.one([shard.primary, *shard.servers])
+    if server is None:
+        return None
+    if server.view:
+        server.hear_gossip()
+        return f"gossip reaches {server.name} again"
+    server.view = world.view()
+    return f"gossip stops reaching {server.name}"
 
 
 @_fault
@@ -239,13 +289,15 @@ def leave(world: World, pick: Picker) -> str | None:
         _carry(slot, shard, heir)
         _hand_over(world, slot, heir)
     world.shards.remove(shard)
+    for server in world.servers:  # Each is told to forget it.
+        server.hear_gossip()
     return f"{_name(shard)} gives its slots to {_name(heir)} and leaves"
 
 
 @_fault
 def heal(world: World, pick: Picker) -> str | None:
     """Migrations stay half done, unless the nodes cannot list slots."""
-    caught_up = not any(server.copy for server in world.servers)
+    caught_up = not any(server.copy or server.view for server in world.servers)
     can_be_read = world.lists_slots or not world.migrations
     if _all_well(world) and _all_marked(world) and caught_up and can_be_read:
         return None
@@ -253,6 +305,7 @@ def heal(world: World, pick: Picker) -> str | None:
         shard.has_quorum = True
     for server in world.servers:
         server.copy = None
+        server.hear_gossip()
         if not server.up:
             server.restart(world.now)
     for slot in world.migrations:
@@ -351,6 +404,7 @@ def _open(world: World, pick: Picker) -> int | None:
 
 def _mark(world: World, slot: int) -> None:
     source, target = world.owner(slot), world.migrations[slot]
+    _inform(world, source, target)
     source.migrating[slot], target.importing[slot] = target, source
     source.primary.setslots += 1
     target.primary.setslots += 1
@@ -381,27 +435,62 @@ def _carry(
 
 def _hand_over(world: World, slot: int, target: Shard) -> None:
     """A node raises its epoch for a new slot only if that is not the greatest already."""
-    world.owner(slot).owned -= SlotSet.of([slot])
+    source = world.owner(slot)
+    source.owned -= SlotSet.of([slot])
     target.owned |= SlotSet.of([slot])
     greatest = max(shard.epoch for shard in world.shards)
     if target.epoch != greatest:
         target.epoch = greatest + 1
+    _inform(world, source, target)
+
+
+def _inform(world: World, *shards: Shard) -> None:
+    """The two sides of a migration know the present, even if later news will not reach them."""
+    for server in (shard.primary for shard in shards if shard.primary.view):
+        server.view, server.taken = world.view(), {}
 
 
 def _promote(world: World, shard: Shard) -> bool:
     """Let the first replica take over, unless it is dead or would lose data."""
     if len(shard.servers) < 2 or not shard.servers[1].up or shard.servers[1].copy:
         return False
-    shard.servers[:2] = shard.servers[1], shard.servers[0]
+    _crown(world, shard.servers[1])
+    return True
+
+
+def _crown(world: World, heir: Server) -> None:
+    shard = heir.shard
+    shard.servers.remove(heir)
+    shard.servers.insert(0, heir)
+    for server in shard.servers:
+        server.hear_gossip()
     shard.promotions += 1
     shard.promoted_at = world.now
     shard.epoch = 1 + max(each.epoch for each in world.shards)
-    return True
+    shard.saved = shard.snapshot()
+
+
+def _go_back(world: World, shard: Shard, copy: Copy) -> str:
+    """Lose the writes since `copy`. A key that has moved to another shard does not come back."""
+    elsewhere = {key for each in world.shards if each is not shard for key in each.keys}
+    slots = shard.owned | SlotSet.of(shard.importing)
+    kept = {
+        key: value
+        for key, value in copy.keys.items()
+        if key in world.strays or (key_slot(key) in slots and key not in elsewhere)
+    }
+    gone, back = shard.keys.keys() - kept.keys(), kept.keys() - shard.keys.keys()
+    expired = {key for key, value in shard.keys.items() if value.has_expired(world.now)}
+    world.stable_keys -= gone | expired
+    shard.keys, shard.offset = kept, copy.offset
+    for replica in shard.linked_replicas:  # They copy their primary afresh.
+        replica.copy = None
+    return f"keys that are lost: {sorted(gone)}; keys that come back: {sorted(back)}"
 
 
 def _hold_back(shard: Shard, pick: Picker, *, linked: bool) -> str | None:
     replica = pick.one(each for each in shard.servers[1:] if not each.copy)
     if replica is None:
         return None
-    replica.copy = Copy(shard.snapshot(), shard.offset, linked)
+    replica.copy = attrs.evolve(shard.snapshot(), linked=linked)
     return f"{replica.name} {'falls behind' if linked else 'loses its link to'} {_name(shard)}"

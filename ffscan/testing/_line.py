@@ -155,7 +155,8 @@ class Line:
         if server.is_primary and not shard.has_quorum:
             raise Refusal("CLUSTERDOWN The cluster is down")
         is_owner = slot in claims_of(server)
-        target = shard.migrating.get(slot) if is_owner and server.is_primary else None
+        migrating = shard.migrating | server.taken
+        target = migrating.get(slot) if is_owner and server.is_primary else None
         is_importing = self._asking and server.is_primary and slot in shard.importing
         if target or is_importing:
             missing = sum(key.peek() is None for key in keys.values())
@@ -164,7 +165,9 @@ class Line:
             if missing and len(keys) > 1:
                 raise Refusal("TRYAGAIN Multiple keys request during rehashing of slot")
         elif not (is_owner or self._serves_from_copy(slot, calls)):
-            raise Refusal(f"MOVED {slot} {self._world.owner(slot).primary.address}")
+            claims = self._world.view_of(server).values()
+            owner = next(each.primary for each in claims if slot in each.owned)
+            raise Refusal(f"MOVED {slot} {owner.address}")
 
     def _serves_from_copy(self, slot: int, calls: list[_Call]) -> bool:
         only_reads = not any(call.name in _data_commands.WRITING for call in calls)

@@ -1,7 +1,7 @@
 """The state of a simulated cluster. It is plain data: commands read it, and faults change it.
 
-Gossip is instant, except to a deposed primary. Replication is instant too, until a fault gives a
-replica a `Copy` of its own.
+Replication is instant, until a fault gives a replica a `Copy` of its own. Gossip is instant too,
+until a fault gives a node a `view` of its own.
 """
 
 import hashlib
@@ -30,17 +30,30 @@ class Value:
     expires_at: float | None = None
     used_at: float = 0.0
 
+    def has_expired(self, now: float) -> bool:
+        return self.expires_at is not None and self.expires_at <= now
+
 
 @attrs.frozen
 class Copy:
-    """The data of a replica that no longer keeps up."""
+    """A shard's data as it once was, on disk or on a node that no longer keeps up."""
 
     keys: dict[bytes, Value]
     offset: int
-    linked: bool
+    stream: str
+    linked: bool = False
     claims: SlotSet = attrs.field(factory=SlotSet)
     """For a deposed primary, the slots that it believes to own still."""
     epoch: int = 0
+
+
+@attrs.frozen
+class Claim:
+    """What gossip says of a shard."""
+
+    primary: "Server"
+    owned: SlotSet
+    epoch: int
 
 
 @attrs.define(eq=False)
@@ -54,6 +67,10 @@ class Server:
     started_at: float = 0.0
     up: bool = True
     copy: Copy | None = None
+    view: dict["Shard", Claim] | None = attrs.field(default=None, repr=False)
+    """The last that it heard of each shard, while gossip does not reach it."""
+    taken: dict[int, "Shard"] = attrs.field(factory=dict, repr=False)
+    """Slots that it still claims and marks as migrating, though their target has taken them."""
     sent: int = 0
     received: int = 0
     setslots: int = 0
@@ -81,6 +98,9 @@ class Server:
     def keys(self) -> dict[bytes, Value]:
         return self.copy.keys if self.copy else self.shard.keys
 
+    def hear_gossip(self) -> None:
+        self.view, self.taken = None, {}
+
     def restart(self, now: float) -> None:
         self.run += 1
         self.started_at = now
@@ -107,6 +127,8 @@ class Shard:
     migrating: dict[int, "Shard"] = attrs.field(factory=dict, repr=False)
     importing: dict[int, "Shard"] = attrs.field(factory=dict, repr=False)
     offset: int = 0
+    saved: Copy = attrs.field(factory=lambda: Copy({}, 0, ""))
+    """The snapshot on its primary's disk."""
     promotions: int = 0
     promoted_at: float = 0.0
     has_quorum: bool = True
@@ -128,8 +150,8 @@ class Shard:
     def keys_in(self, slot: int) -> list[bytes]:
         return sorted(key for key in self.keys if key_slot(key) == slot)
 
-    def snapshot(self) -> dict[bytes, Value]:
-        return dict(self.keys)
+    def snapshot(self) -> Copy:
+        return Copy(dict(self.keys), self.offset, self.stream)
 
 
 class World:
@@ -179,6 +201,22 @@ class World:
 
     def owner(self, slot: int) -> Shard:
         return next(shard for shard in self.shards if slot in shard.owned)
+
+    def view(self) -> dict[Shard, Claim]:
+        """What a node believes when it has heard all the news."""
+        return {each: Claim(each.primary, each.owned, each.epoch) for each in self.shards}
+
+    def view_of(self, server: Server) -> dict[Shard, Claim]:
+        """What `server` believes. A primary's own claim overrules what it has heard."""
+        view, shard = server.view or self.view(), server.shard
+        if server.copy and server.is_deposed:
+            own = Claim(server, server.copy.claims, server.copy.epoch)
+        elif server.is_primary:
+            own = Claim(server, shard.owned | SlotSet.of(server.taken), shard.epoch)
+        else:
+            return view
+        others = {each: Claim(c.primary, c.owned - own.owned, c.epoch) for each, c in view.items()}
+        return others | {shard: own}
 
     def remove(self, shard: Shard, key: bytes) -> None:
         del shard.keys[key]

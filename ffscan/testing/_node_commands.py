@@ -6,7 +6,7 @@ from typing import Any
 
 from ffscan.state import SlotSet, key_slot, matches
 from ffscan.state._slots import SLOT_COUNT
-from ffscan.testing._model import Refusal, Server, World
+from ffscan.testing._model import Claim, Refusal, Server, World
 
 _START_OF_TIME = 1_700_000_000
 
@@ -26,7 +26,9 @@ def options_of(command: bytes, words: Sequence[bytes], *modelled: bytes) -> dict
 def cluster(world: World, server: Server, words: list[bytes]) -> Any:
     name = words[0].upper()
     if name == b"NODES":
-        return "".join(_line(server, each) for each in world.servers).encode()
+        view = world.view_of(server)
+        lines = (_line(server, each, view[shard]) for shard in view for each in shard.servers)
+        return "".join(lines).encode()
     if name == b"INFO":
         healthy = server.shard.has_quorum or not server.is_primary
         return b"cluster_state:ok\r\n" if healthy else b"cluster_state:fail\r\n"
@@ -38,19 +40,19 @@ def cluster(world: World, server: Server, words: list[bytes]) -> Any:
     raise not_modelled(b"CLUSTER", name)
 
 
-def _line(teller: Server, server: Server) -> str:
+def _line(teller: Server, server: Server, claim: Claim) -> str:
     """`server`'s line in the CLUSTER NODES of `teller`."""
-    shard = server.shard
-    primary, owned, epoch = shard.primary, shard.owned, shard.epoch
-    if teller.copy and teller.is_deposed and teller.shard is shard:
-        primary, owned, epoch = teller, teller.copy.claims, teller.copy.epoch
+    shard, primary, owned, epoch = server.shard, claim.primary, claim.owned, claim.epoch
+    if server.copy and server.is_deposed and server is not primary:  # It has not stepped down.
+        primary, owned, epoch = server, SlotSet(), server.copy.epoch
     flags = ["myself"] if server is teller else []
     flags.append("master" if server is primary else "slave")
     if not server.up:
         flags.append("fail?")
     slots = [_as_listed(owned)] if server is primary and owned else []
     if server is teller and server.is_primary:
-        slots += [f"[{slot}->-{to.primary.id}]" for slot, to in shard.migrating.items()]
+        migrating = shard.migrating | server.taken
+        slots += [f"[{slot}->-{to.primary.id}]" for slot, to in migrating.items()]
         slots += [f"[{slot}-<-{source.primary.id}]" for slot, source in shard.importing.items()]
     follows = "-" if server is primary else primary.id
     head = f"{server.id} {server.address}@16379 {','.join(flags)} {follows} 0 0 {epoch} connected"
@@ -66,9 +68,10 @@ def info(world: World, server: Server, words: list[bytes]) -> bytes:
     copy = server.copy
     linked = server.shard.primary.up and (copy is None or copy.linked)
     offset = copy.offset if copy else server.shard.offset
+    stream = copy.stream if copy and not copy.linked else server.shard.stream
     as_replica = [
         "role:slave",
-        f"master_replid:{server.shard.stream}",
+        f"master_replid:{stream}",
         f"master_link_status:{'up' if linked else 'down'}",
         "master_sync_in_progress:0",
         f"slave_repl_offset:{offset}",
@@ -92,7 +95,7 @@ def info(world: World, server: Server, words: list[bytes]) -> bytes:
         sections[b"replication"] = [
             "role:master",
             f"connected_slaves:{len(server.shard.linked_replicas)}",
-            f"master_replid:{server.shard.stream if server.is_primary else server.name}",
+            f"master_replid:{stream}",
             f"master_replid2:{server.shard.promotions}",
             f"master_repl_offset:{offset}",
             "total_net_repl_input_bytes:0",
@@ -134,7 +137,7 @@ def scan(world: World, server: Server, words: list[bytes]) -> list[Any]:
 
     def is_wanted(key: bytes) -> bool:
         value = server.keys[key]
-        alive = value.expires_at is None or value.expires_at > world.now
+        alive = not value.has_expired(world.now)
         right_type = options.get(b"TYPE", b"").lower() in (b"", value.type.encode())
         return alive and right_type and matches(options.get(b"MATCH", b"*"), key)
 
@@ -149,7 +152,7 @@ def claims_of(server: Server) -> SlotSet:
     """The slots for which `server` answers keyed commands."""
     if server.copy:
         return server.copy.claims
-    return server.shard.owned if server.is_primary else SlotSet()
+    return server.shard.owned | SlotSet.of(server.taken) if server.is_primary else SlotSet()
 
 
 COMMANDS: dict[bytes, Callable[[World, Server, list[bytes]], Any]] = {

@@ -8,11 +8,47 @@ from ffscan.testing import FAULT_KINDS, Fault, SimulatedCluster
 
 KEYS = {f"{{{'bfcgad'[n % 6]}}}{n}": {"f": 1} if n % 5 == 0 else 1 for n in range(54)}
 MOVES = "open_migration", "bounce_keys", "migrate_atomically"
+LOSSES = "fail_over_losing_writes", "restart_losing_writes"
 BURSTS = 0, 1, 1, 1, 1, 2, 20, 40
 """Commands between faults that come and go while a node's pages have no witness of their own."""
 MOST_PAGES = 2000
 PATIENCE = 120
 """Faults are timed in commands, and a waiting scan sends few. So an outage can last over 30 s."""
+
+
+class JudgedCluster(SimulatedCluster):
+    """It knows which losses of writes a client has had the chance to notice."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.unseen_losses = set()
+        """The shards whose primary has not been asked about itself since it lost writes."""
+
+    def begin_scan(self):
+        """Count all of today's keys as stable, and not only the first ones."""
+        self._world.stable_keys = set(self.keys)
+
+    def strike(self, kind, **choices):
+        before = {shard: shard.stream for shard in self._world.shards}
+        has_struck = super().strike(kind, **choices)
+        if kind in LOSSES:
+            self.unseen_losses |= {shard for shard in before if shard.stream != before[shard]}
+        return has_struck
+
+    def _link(self, address):
+        link = super()._link(address)
+        answer = link._answer
+
+        def noted(command):
+            reply = answer(command)
+            if self.unseen_losses and "master_replid" in repr(reply):
+                self.unseen_losses -= {
+                    s for s in self.unseen_losses if s.primary.address == address
+                }
+            return reply
+
+        link._answer = noted
+        return link
 
 
 async def pages_of_a_scan(client, state, chance, **options):
@@ -39,7 +75,7 @@ def troubled_cluster(seed, chance, kinds):
         Fault(chance.choice(favoured), chance.randrange(1000), chance.choice(pauses))
         for _ in range(chance.choice([10, 20, 40]))
     ]
-    cluster = SimulatedCluster(
+    cluster = JudgedCluster(
         keys=KEYS,
         faults=faults,
         seed=seed,
@@ -80,10 +116,10 @@ def check_seed(seed, kinds=(), read_from=None):
     async def scan(client):
         for _ in range(chance.choice([0, 0, 3, 12])):  # The cluster may be in trouble already.
             cluster.strike(chance.choice(favoured), choice=chance.randrange(1000))
-        at_start = cluster.keys
+        cluster.begin_scan()
         options = {"count": count, "read_from": read_from, "patience": PATIENCE}
         pages = await pages_of_a_scan(client, start, chance, **options)
-        owed = set(filter(is_wanted, at_start & cluster.keys))
+        owed = set(filter(is_wanted, cluster.stable_keys))
         for page in pages:
             owed -= set(page.keys)
             assert not [key for key in owed if key_slot(key) in page.state.slots.done], (

@@ -133,6 +133,26 @@ def test_a_plain_scan_of_each_primary_does_miss_keys():
     assert cluster.stable_keys == {b"{a}1", b"{a}2"}
 
 
+@pytest.mark.parametrize("kind", ["fail_over_losing_writes", "restart_losing_writes"])
+def test_a_key_that_is_lost_or_comes_back_is_not_stable(kind):
+    cluster = SimulatedCluster(primaries=2, keys=["{a}moved", "{b}deleted", "{b}kept"])
+    slot = state.key_slot(b"b")
+    assert cluster.strike("lag_replica", slot=slot)
+    assert cluster.strike("migrate_atomically", slot=state.key_slot(b"a"))
+    assert cluster.call(cluster.addresses[0], ("DEL", "{b}deleted")) == [1]
+    assert cluster.strike(kind, slot=slot)
+    assert cluster.keys == {b"{b}deleted", b"{b}kept"}
+    assert cluster.stable_keys == {b"{b}kept"}
+
+
+def test_a_key_that_only_a_deposed_primary_has_deleted_is_stable():
+    cluster = SimulatedCluster(primaries=1, keys=["key"])
+    deposed = cluster.addresses[0]
+    assert cluster.strike("depose")
+    assert cluster.call(deposed, ("DEL", "key")) == [1]
+    assert cluster.stable_keys == {b"key"}
+
+
 def test_scan_members_misses_no_member():
     fields = {b"field:%d" % number: b"%d" % number for number in range(60)}
     kinds = ["fail_over", "restart", "migrate_atomically", "lose_connection", "open_migration"]

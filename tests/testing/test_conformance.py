@@ -35,6 +35,14 @@ def both(real):
     return twins
 
 
+@pytest.fixture
+def wreckable(new_cluster):
+    """Twins of a test's own, for faults that cannot be put back."""
+    twins = Twins(new_cluster(size=2, replicas=True, node_timeout=4000))
+    twins.ask(A, *[f"SET {key} text" for key in KEYS])
+    return twins
+
+
 def roughly(replies):
     """Milliseconds, to the nearest ten seconds."""
     return [round(each, -4) if type(each) is int and each > 5000 else each for each in replies]
@@ -188,6 +196,39 @@ def test_an_undone_migration_leaves_only_counters(both):
     assert both.ask(B, "ASKING", "GET {b}0") == [b"OK", MOVED_TO_A]
 
 
+def test_a_source_that_has_dropped_its_mark_denies_the_keys_that_are_away(both):
+    both.strike("call_off_migration")
+    assert (contents(both, A), contents(both, B)) == ([], KEYS)
+    assert both.ask(A, "TYPE {b}0", "UNLINK {b}0") == [b"none", 0]
+    assert both.ask(B, "TYPE {b}0", "ASKING", "TYPE {b}0") == [MOVED_TO_A, b"OK", b"string"]
+
+
+def test_an_atomic_migration_leaves_no_mark_and_counts_no_key(both):
+    both.strike("migrate_atomically")
+    assert (contents(both, A), contents(both, B)) == ([], KEYS)
+    assert both.witness(A).sent == both.witness(B).received == 0
+    assert both.ask(A, "GET {b}0") == [MOVED_TO_B]
+    assert both.gossip(A) == both.gossip(B)
+    for source, target in zip(both.witnesses(A), both.witnesses(B), strict=True):
+        assert source.epoch < target.epoch
+
+
+def test_a_source_that_gossip_has_not_reached_still_claims_the_slot(wreckable):
+    both = wreckable
+    both.strike("open_migration")
+    both.strike("delay_gossip")
+    before = both.gossip(A)
+    both.strike("finish_migration")
+    assert both.gossip(A) == before != both.gossip(B)
+    assert SLOT in both.witness(A).owned & both.witness(A).migrating & both.witness(B).held
+    assert (contents(both, A), contents(both, B)) == ([], KEYS)
+    assert both.ask(A, "GET {b}0") == [ASK_B]
+    both.strike("heal")
+    assert both.gossip(A) == both.gossip(B)
+    assert not both.witness(A).marked
+    assert both.ask(A, "GET {b}0") == [MOVED_TO_B]
+
+
 def test_a_stray_is_listed_but_not_served(both):
     """As on Valkey. The SCAN of recent Redis 8 leaves strays out, which is the easier case."""
     both.strike("leave_stray")
@@ -205,6 +246,7 @@ def test_a_restart_changes_the_run_id_and_forgets_scripts_and_counters(both):
     for old, new in zip(before, both.witnesses(A), strict=True):
         assert new.id == old.id
         assert new.process != old.process
+        assert new.stream != old.stream
     assert contents(both, A) == kept
     assert both.ask(A, ("EVALSHA", CHANGE_DIGEST, *change("{b}7")[2:])) == ["NOSCRIPT"]
 
@@ -219,8 +261,51 @@ def test_a_failover_swaps_roles_and_raises_the_epoch(both):
     sides = before, *map(both.witnesses, [REPLICA_OF_A, A, B])
     for replica, heir, former, other in zip(*sides, strict=True):
         assert heir.process == replica.process
+        assert heir.stream != replica.stream
         assert former.follows == heir.id
         assert heir.epoch > other.epoch
+
+
+def test_a_restart_from_an_old_snapshot_loses_writes_on_the_replica_too(both):
+    both.strike("restart")
+    both.ask(A, "UNLINK {b}0", "SET {b}new 1")
+    before = list(both.witnesses(A))
+    both.strike("restart_losing_writes")
+    assert contents(both, A) == KEYS
+    assert both.walk(REPLICA_OF_A, "SCAN") == both.walk(A, "SCAN")
+    for old, new in zip(before, both.witnesses(A), strict=True):
+        assert (new.id, new.epoch) == (old.id, old.epoch)
+        assert new.process != old.process
+        assert new.stream != old.stream
+
+
+def test_a_replica_that_takes_over_while_behind_loses_writes(wreckable):
+    both = wreckable
+    both.strike("cut_replica")
+    both.ask(A, "UNLINK {b}0", "SET {b}new 1")
+    before = list(both.witnesses(A))
+    both.strike("fail_over_losing_writes")
+    assert contents(both, REPLICA_OF_A) == contents(both, A) == KEYS
+    assert both.ask(A, "GET {b}0") == [f"MOVED {SLOT} {REPLICA_OF_A}"]
+    for old, former, heir in zip(before, *map(both.witnesses, [A, REPLICA_OF_A]), strict=True):
+        assert (former.process, former.follows) == (old.process, heir.id)
+        assert heir.stream != old.stream
+        assert heir.epoch > old.epoch
+
+
+def test_a_deposed_primary_seems_well_and_takes_writes_that_are_lost(wreckable):
+    both = wreckable
+    before = list(both.witnesses(A))
+    both.strike("depose")
+    assert SLOT in both.witness(A).held & both.witness(REPLICA_OF_A).held
+    assert both.gossip(A)[A] == both.gossip(REPLICA_OF_A)[REPLICA_OF_A]
+    assert not both.gossip(REPLICA_OF_A)[A]
+    for old, new in zip(before, both.witnesses(A), strict=True):
+        assert (new.process, new.stream, new.epoch) == (old.process, old.stream, old.epoch)
+    assert both.ask(A, "UNLINK {b}0") == [1]
+    assert (contents(both, A), contents(both, REPLICA_OF_A)) == (KEYS[1:], KEYS)
+    both.strike("heal")
+    assert contents(both, A) == KEYS
 
 
 async def scanned(client, **options):

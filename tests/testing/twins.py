@@ -11,11 +11,14 @@ import ffscan
 from ffscan._io.connection import pack
 from ffscan.state import key_slot, parse_node
 from ffscan.testing import SimulatedCluster
-from tests.support.servers import HOST
+from tests.faults.scenarios import cut_off
+from tests.support.servers import HOST, wait_until
 
 A, B, REPLICA_OF_A, REPLICA_OF_B = NODES = [f"node{n}:6379" for n in ("1a", "2a", "1b", "2b")]
 SLOT = key_slot("{b}")
 """The slot that migrates. It begins on A, and that of `{a}` lies on B."""
+ALL_PACKETS, NO_PACKETS = -2, -1
+"""What Valkey's DEBUG DROP-CLUSTER-PACKET-FILTER is to drop."""
 
 
 class Twins:
@@ -54,6 +57,7 @@ class Twins:
     def witnesses(self, node):
         """What ffscan makes of the node's word about itself: the simulated, then the real."""
         words = "CLUSTER NODES", "CLUSTER INFO", "INFO server", "INFO commandstats"
+        words += ("INFO replication",)
         for send in self._senders:
             listing, health, *info = send(node, *map(str.split, words))
             yield parse_node(node, "~", listing, health, b"".join(info))
@@ -70,6 +74,22 @@ class Twins:
         self._setslots[node] = simulated.setslots, real.setslots
         assert bool(simulated.follows) == bool(real.follows)
         return real
+
+    def gossip(self, node):
+        """The primaries that the node knows of, and the slots that it believes each to own."""
+
+        def claims(replies):
+            lines = map(str.split, replies[0].decode().splitlines())
+            names = {server.address: name for name, server in self.servers.items()}
+            return {
+                names.get(address := line[1].partition("@")[0], address): " ".join(
+                    word for word in line[8:] if not word.startswith("[")
+                )
+                for line in lines
+                if "master" in line[2]
+            }
+
+        return self.ask(node, "CLUSTER NODES", view=claims)
 
     def run(self, work):
         """The result of `await work(client)`, with ffscan's own client."""
@@ -108,7 +128,53 @@ class Twins:
             self.servers[A].call("MIGRATE", HOST, self.servers[B].port, "", 0, 9000, "KEYS", *moved)
 
     def _finish_migration(self):
-        self.real.finish_migration(SLOT, self.servers[B])
+        if "has not heard" not in self.simulated.history[-1]:
+            self.real.finish_migration(SLOT, self.servers[B])
+            return
+        self.real.move_keys(SLOT, self.servers[B], 100)
+        self.servers[B].call("CLUSTER", "SETSLOT", SLOT, "NODE", self.servers[B].id)
+        self.real.owners[SLOT] = self.servers[B]
+
+    def _migrate_atomically(self):
+        self.real.move_atomically([SLOT], self.servers[B])
+        wait_until(lambda: not self.servers[A].call("DBSIZE"), "the source to drop its keys")
+
+    def _call_off_migration(self):
+        self._open_migration()
+        self.servers[A].call("CLUSTER", "SETSLOT", SLOT, "STABLE")
+
+    def _delay_gossip(self):
+        assert self.simulated.history[-1].endswith("gossip stops reaching node1a")
+        self.servers[A].call("DEBUG", "DROP-CLUSTER-PACKET-FILTER", ALL_PACKETS)
+
+    def _cut_replica(self):
+        self.real.settle()
+        cut_off(self.servers[REPLICA_OF_A])
+
+    def _take_over(self):
+        self.servers[REPLICA_OF_A].call("CLUSTER", "FAILOVER", "TAKEOVER")
+        heir = self.real.await_promotion(self.servers[A])
+        wait_until(lambda: heir.call("EXISTS", "{b}") == 0, "the new primary to serve")
+
+    def _fail_over_losing_writes(self):
+        self._take_over()
+        self.real.settle()
+        self.real.agree_on_slots()
+
+    def _depose(self):
+        self.real.settle()
+        self.servers[A].call("DEBUG", "DROP-CLUSTER-PACKET-FILTER", ALL_PACKETS)
+        self._take_over()
+
+    def _heal(self):
+        self.servers[A].call("DEBUG", "DROP-CLUSTER-PACKET-FILTER", NO_PACKETS)
+        self.real.agree_on_slots()
+        self.real.settle()
+
+    def _restart_losing_writes(self):
+        """Its snapshot is the one that `_restart` saved."""
+        self.servers[A].kill()
+        self._restart_and_settle()
 
     def _undo_migration(self):
         self.real.undo_migration(SLOT, self.servers[B])
@@ -129,6 +195,9 @@ class Twins:
 
     def _restart(self):
         assert self.simulated.history[-1].endswith("node1a restarts with its data")
+        self._restart_and_settle()
+
+    def _restart_and_settle(self):
         self.servers[A].restart()
         self.real.wait_until_ok()
         self.real.settle()
