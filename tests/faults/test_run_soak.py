@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import itertools
 import json
-import operator
 import statistics
 import threading
 import time
@@ -19,6 +18,8 @@ from tests.support.running import run, scrape, started, usage
 from tests.support.servers import free_port, now_ms, wait_until
 
 SECONDS = 180
+WARM_UP = 85
+"""Seconds for which memory grows with no leak, as the allocator's arenas reach their full size."""
 CONFIG = """
 [[scanners]]
 kind = "suspension_timeout"
@@ -78,6 +79,11 @@ def freeze(cluster):
     with (victim := cluster.primaries[0]).frozen():
         cluster.await_promotion(victim)
         time.sleep(8)
+
+
+def growth(samples, since):
+    """From the ten samples that begin at `since` to the last ten. There is one a second."""
+    return statistics.median(samples[-10:]) - statistics.median(samples[since : since + 10])
 
 
 @pytest.mark.soak
@@ -158,10 +164,7 @@ def test_every_suspension_expires_once_with_no_false_finding_and_no_growth(
     assert run(cluster, ffscan.IndexReconciler(scan_keyspace=True)).clean
 
     for process in 0, 1:
-        early, late = (
-            [statistics.median(each[process][i] for each in part) for i in range(3)]
-            for part in (samples[15:28], samples[-10:])
-        )
-        print(f"MB, threads, descriptors: {early} -> {late}; {effects:.0f} effects of {len(kept)}")
-        growth = [after - before for before, after in zip(early, late, strict=True)]
-        assert all(map(operator.le, growth, (15, 4, 8))), [each[process] for each in samples[::10]]
+        megabytes, threads, descriptors = zip(*(each[process] for each in samples), strict=True)
+        assert growth(megabytes, since=WARM_UP) <= 8, megabytes[::10]
+        assert growth(threads, since=15) <= 4, threads[::10]
+        assert growth(descriptors, since=15) <= 8, descriptors[::10]
