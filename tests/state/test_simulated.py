@@ -15,7 +15,7 @@ from ffscan.state import (
     keys_of,
 )
 from ffscan.testing import Fault, SimulatedCluster
-from tests.support.simulated import check_job, check_seed
+from tests.support.simulated import LOSSES, check_job, check_reader, check_seed
 
 SEEDS_PER_BATCH = 50
 
@@ -28,12 +28,6 @@ def batch(number):
 def test_no_seeded_scan_misses_a_key_or_fails_to_end(number):
     for seed in batch(number):
         check_seed(seed)
-
-
-def test_nor_do_the_seeds_that_need_a_rare_coincidence():
-    for seed in 422, 5289, 6157, 6768, 8330, 8730:
-        check_seed(seed)
-    check_job(5900)
 
 
 def test_a_slot_read_sees_keys_that_leave_one_by_one_and_come_back_in_one_step():
@@ -65,10 +59,16 @@ def test_a_slot_read_does_not_count_if_keys_may_be_on_a_primary_that_it_did_not_
         assert (slot in advance(state, read).slots.done) == (len(others) == 2)
 
 
-@pytest.mark.parametrize("kinds", [(), ("bounce_keys",)])
-def test_no_seeded_job_calls_itself_complete_with_keys_left(kinds):
-    for seed in range(15):
+@pytest.mark.parametrize("kinds", [(), ("bounce_keys",), LOSSES], ids=str)
+def test_every_seeded_delete_completes_and_leaves_no_key(kinds):
+    for seed in range(10):
         check_job(seed, kinds)
+
+
+@pytest.mark.parametrize("kinds", [(), ("bounce_keys",)], ids=str)
+def test_every_seeded_reader_completes_and_misses_no_key(kinds):
+    for seed in range(10):
+        check_reader(seed, kinds)
 
 
 def test_a_delete_comes_back_for_keys_that_were_out_of_reach_while_a_mark_was_lost():
@@ -99,6 +99,7 @@ def test_nor_does_any_of_ten_thousand_seeds(number):
         check_seed(seed)
     for seed in batch(number)[::5]:
         check_job(seed)
+        check_reader(seed)
 
 
 def scan_under_a_move_per_page(seed):

@@ -9,6 +9,7 @@ from ffscan.testing import FAULT_KINDS, Fault, SimulatedCluster
 KEYS = {f"{{{'bfcgad'[n % 6]}}}{n}": {"f": 1} if n % 5 == 0 else 1 for n in range(54)}
 MOVES = "open_migration", "bounce_keys", "migrate_atomically"
 LOSSES = "fail_over_losing_writes", "restart_losing_writes"
+NO_TTL = ffscan.Where(no_ttl=True)
 BURSTS = 0, 1, 1, 1, 1, 2, 20, 40
 """Commands between faults that come and go while a node's pages have no witness of their own."""
 MOST_PAGES = 2000
@@ -85,16 +86,73 @@ def troubled_cluster(seed, chance, kinds):
     return cluster, favoured
 
 
+class Stopped(Exception):
+    """The job's process ends here, and only this token is left of it."""
+
+
+async def delete_in_stages(client, chance, **options):
+    """The last `Changes` and every listed key. Now and then it stops, and goes on from a token."""
+    listed, token, stops = set(), None, chance.choice([0, 0, 1, 5])
+
+    def note(progress):
+        nonlocal stops
+        listed.update(progress.keys)
+        if stops and chance.random() < 0.15:
+            stops -= 1
+            raise Stopped(progress.state.to_token())
+
+    while True:
+        try:
+            done = await ffscan.delete_keys(client, resume=token, on_progress=note, **options)
+        except Stopped as stopped:
+            (token,) = stopped.args
+        else:
+            return done, listed
+
+
 def check_job(seed, kinds=()):
-    """A delete that calls itself complete has taken every selected key. It never takes another."""
+    """A delete completes once the faults stop. It has then taken every selected key, and no other.
+
+    Keys may be back only if writes were lost after the job had last asked that primary about
+    itself. Its finished token must then lead to them.
+    """
     chance = random.Random(f"job {seed}")
     cluster, _ = troubled_cluster(seed, chance, kinds)
-    where = chance.choice([None, ffscan.Where(no_ttl=True)])
+    options = {"match": "*[0-6]", "where": chance.choice([None, NO_TTL]), "patience": PATIENCE}
     selected = {key for key in cluster.stable_keys if key[-1:] in b"0123456"}
     others = cluster.stable_keys - selected
-    done = cluster.run(lambda client: ffscan.delete_keys(client, match="*[0-6]", where=where))
-    assert not (done.state.complete and selected & cluster.keys), "keys left"
-    assert all(repr(key) in "".join(cluster.history) for key in others - cluster.keys), "wrong keys"
+
+    async def delete(client):
+        done, _ = await delete_in_stages(client, chance, **options)
+        assert done.complete, "did not complete"
+        if cluster.unseen_losses:
+            cluster.heal()
+            done = await ffscan.delete_keys(client, resume=done.state.to_token(), **options)
+            assert done.complete, "did not complete again"
+        assert not selected & cluster.keys, "keys left"
+        story = "".join(cluster.history)
+        assert all(repr(key) in story for key in others - cluster.keys), "wrong keys"
+
+    cluster.run(delete)
+
+
+def check_reader(seed, kinds=()):
+    """A job that only reads completes once the faults stop, and has then seen every stable key."""
+    chance = random.Random(f"reader {seed}")
+    cluster, _ = troubled_cluster(seed, chance, kinds)
+
+    async def preview(client):
+        options = {"where": NO_TTL, "dry_run": True, "patience": PATIENCE}
+        done, listed = await delete_in_stages(client, chance, **options)
+        assert done.complete, "did not complete"
+        assert listed >= cluster.stable_keys, "missed keys"
+
+    async def count(client):
+        stats = await ffscan.key_stats(client, top=10_000, patience=PATIENCE)
+        assert stats.complete, "did not complete"
+        assert {each.key for each in stats.biggest} >= cluster.stable_keys, "missed keys"
+
+    cluster.run(chance.choice([preview, count]))
 
 
 def check_seed(seed, kinds=(), read_from=None):
