@@ -79,10 +79,10 @@ class Bridge:
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(action, *args)
 
-    def start(self, work: Callable[[], Awaitable[T]]) -> "Errand[T]":
+    def start(self, work: Callable[[], Awaitable[T]]) -> "Crossing[T]":
         """Run `work` as a Trio task. Raises `Error` once the bridge is closed."""
         self.owner.require()
-        errand = Errand(self, work)
+        errand = Crossing(self, work)
         with self._closing:
             if self._is_closed:
                 raise client_closed()
@@ -91,7 +91,7 @@ class Bridge:
 
     def hold_open(
         self, make: Callable[[], contextlib.AbstractAsyncContextManager[T]]
-    ) -> "tuple[Future[T], Errand[None]]":
+    ) -> "tuple[Future[T], Crossing[None]]":
         """Enter `make()` on Trio. Returns what it gives, and the errand to cancel to leave it."""
         entered = Future[T]()
 
@@ -126,7 +126,7 @@ class Bridge:
             self._thread.join()
 
 
-class Errand(Generic[T]):
+class Crossing(Generic[T]):
     """One piece of work on a bridge."""
 
     def __init__(self, bridge: Bridge, work: Callable[[], Awaitable[T]]) -> None:

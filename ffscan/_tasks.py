@@ -15,14 +15,14 @@ import trio
 
 from ffscan._errors import Error, NodeError
 from ffscan._text import log
-from ffscan._workers import Workers
+from ffscan._workers import DaemonThreads
 
 T = TypeVar("T")
 
 JITTER = random.Random()
 """The source of every pause's jitter. A simulated run seeds it."""
 
-_WORKERS = trio.lowlevel.RunVar[Workers | None]("the threads of in_thread", default=None)
+_WORKERS = trio.lowlevel.RunVar[DaemonThreads | None]("the threads of in_thread", default=None)
 
 
 def require_trio() -> None:
@@ -226,7 +226,7 @@ def own_threads() -> Iterator[None]:
 
     Else handlers could take the last threads there are, and then wait for a client that has none.
     """
-    workers = _WORKERS.get() or Workers()
+    workers = _WORKERS.get() or DaemonThreads()
     _WORKERS.set(workers)
     workers.users += 1
     try:

@@ -12,7 +12,7 @@ _Deliver = Callable[[outcome.Outcome[Any]], object]
 _Inbox = queue.SimpleQueue[tuple[_Work, _Deliver] | None]
 
 
-class Workers:
+class DaemonThreads:
     """As many threads as have been needed at once. One thread at a time may use it.
 
     They are daemons, unlike those of a `ThreadPoolExecutor`, so none keeps Python from exiting.

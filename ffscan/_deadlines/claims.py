@@ -21,7 +21,7 @@ Ending = str | Again | Exception | None
 
 
 @attrs.frozen(kw_only=True)
-class Terms:
+class LeaseTerms:
     """The settings of a `DeadlineScanner` that its claims depend on."""
 
     name: str

@@ -11,7 +11,7 @@ import secrets
 import attrs
 import trio
 
-from ffscan._deadlines.claims import PAUSE, Claim, Ending, Settlement, Terms, arrears, settle
+from ffscan._deadlines.claims import PAUSE, Claim, Ending, LeaseTerms, Settlement, arrears, settle
 from ffscan._deadlines.courier import Courier, report_error
 from ffscan._deadlines.lease_store import NOT_OWNER, LeaseStore
 from ffscan._deadlines.workers import DueItem, Workers
@@ -51,7 +51,7 @@ class _Held:
 class LeaseHolder:
     """One partition of a `DeadlineScanner`."""
 
-    def __init__(self, ctx: ScanContext, key: bytes, terms: Terms, workers: Workers) -> None:
+    def __init__(self, ctx: ScanContext, key: bytes, terms: LeaseTerms, workers: Workers) -> None:
         self._ctx = ctx
         self._terms = terms
         self._workers = workers

@@ -78,7 +78,7 @@ class _Record(NamedTuple):
     error: str
 
 
-class _Entry(NamedTuple):
+class _Stored(NamedTuple):
     """What a sorted set and its claims hold for one member."""
 
     member: bytes
@@ -176,7 +176,7 @@ class TimerSet:
                 members += page
         return self._timers(await self._entries(members, now_ms), now_ms)
 
-    async def _entries(self, members: Sequence[bytes], now_ms: int) -> list[_Entry]:
+    async def _entries(self, members: Sequence[bytes], now_ms: int) -> list[_Stored]:
         entries = []
         for page in _pages(members):
             scores, records = await self._read(
@@ -188,10 +188,10 @@ class TimerSet:
                     record = None if text is None else _parse_record(text, score, now_ms)
                 except ValueError:
                     raise _not_ours(self._keys.claims, member) from None
-                entries.append(_Entry(member, score, record))
+                entries.append(_Stored(member, score, record))
         return entries
 
-    def _timers(self, entries: Sequence[_Entry], now_ms: int) -> list[Timer]:
+    def _timers(self, entries: Sequence[_Stored], now_ms: int) -> list[Timer]:
         timers = (_timer(self.key, entry, self._unit_ms, now_ms) for entry in entries)
         return [timer for timer in timers if timer]
 
@@ -201,7 +201,7 @@ class TimerSet:
             raise _not_ours(self._keys.dead, member)
         return Timer(self.key, member, "dead", None, int(attempts), printable(error))
 
-    def _is_parked_ahead(self, entry: _Entry, now_ms: int) -> bool:
+    def _is_parked_ahead(self, entry: _Stored, now_ms: int) -> bool:
         _, score, record = entry
         return bool(record and record.is_parked and score and score * self._unit_ms > now_ms)
 
@@ -239,7 +239,7 @@ def _parse_record(text: bytes, score: float | None, now_ms: int) -> _Record:
     return _Record(is_leased, score == float(parked), int(attempts), float(due), printable(error))
 
 
-def _timer(key: bytes, entry: _Entry, unit_ms: int, now_ms: int) -> Timer | None:
+def _timer(key: bytes, entry: _Stored, unit_ms: int, now_ms: int) -> Timer | None:
     """What an entry amounts to. None if the member is neither filed nor running."""
     member, score, record = entry
     if record and record.is_leased:

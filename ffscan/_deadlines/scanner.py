@@ -11,7 +11,7 @@ import trio
 from ffscan import _checks
 from ffscan._awaiting import must_be_awaited
 from ffscan._deadlines import eviction
-from ffscan._deadlines.claims import Terms
+from ffscan._deadlines.claims import LeaseTerms
 from ffscan._deadlines.dry_run import list_what_is_due
 from ffscan._deadlines.lease_holder import LeaseHolder
 from ffscan._deadlines.lease_store import DeadLetter, LeaseStore
@@ -236,7 +236,7 @@ class DeadlineScanner:
         return self.key.replace(_PLACEHOLDER, str(partition))
 
     def _holder(self, ctx: ScanContext, key: str) -> LeaseHolder:
-        terms = Terms(
+        terms = LeaseTerms(
             name=self.name,
             unit_ms=self.unit_ms,
             lease=self.lease,

@@ -7,7 +7,7 @@ import attrs
 import trio
 
 from ffscan._runner.context import ScanContext
-from ffscan._runner.handlers import Batch, Result
+from ffscan._runner.handlers import CallGroup, Result
 
 
 @attrs.frozen
@@ -94,7 +94,7 @@ class Workers:
     ) -> None:
         """Call the handler with each item, in places that are reserved."""
         self.running.update((item.key, item.member) for item in items)
-        batch = Batch(
+        batch = CallGroup(
             ctx, self._timeout, on_result=on_result, on_cancel=on_cancel, on_end=self._note_end
         )
         await batch.call(self._handler, items)

@@ -37,7 +37,7 @@ _MAX_CORELESS = 5000
 
 
 @attrs.frozen(kw_only=True)
-class Progress:
+class AuditPosition:
     """How far the audit of one partition has got. It is the position that a visit records."""
 
     queue: tuple[bytes, ...] = (ALL_EXECUTIONS, *rules.DEADLINE_INDEXES)
@@ -61,8 +61,8 @@ def _digest(ids: Iterable[bytes]) -> int:
 
 
 def _compare_digests(
-    progress: Progress, ids: list[bytes], cursor: str, connection: str
-) -> Progress:
+    progress: AuditPosition, ids: list[bytes], cursor: str, connection: str
+) -> AuditPosition:
     """Add a page to the first index's digest, and after its last page compare the two digests.
 
     If they differ, the index stays in the queue, and is read once more with its cores.
@@ -77,7 +77,7 @@ def _compare_digests(
 
 
 class Audit:
-    """The steps of one partition's audit. All that lasts between steps is in `Progress`."""
+    """The steps of one partition's audit. All that lasts between steps is in `AuditPosition`."""
 
     def __init__(self, examiner: Examiner, lanes: set[bytes]) -> None:
         """`lanes` is shared by all partitions, and grows with each lane that a core names."""
@@ -88,7 +88,7 @@ class Audit:
         self._keys = examiner.keys
         self._quick_look = QuickLook(self._client, examiner.keys, examiner.tenant)
 
-    async def step(self, progress: Progress) -> Progress | None:
+    async def step(self, progress: AuditPosition) -> AuditPosition | None:
         """Do one bounded piece of work. Returns None when the partition is covered."""
         if len(progress.coreless) < _MAX_CORELESS:
             if progress.queue:
@@ -108,7 +108,7 @@ class Audit:
         unlisted = await self._quick_look.unlisted(ids)
         await self._examine(dict.fromkeys(unlisted, ()), waited=False)
 
-    async def _queue_lanes(self, progress: Progress, lanes: list[bytes]) -> Progress:
+    async def _queue_lanes(self, progress: AuditPosition, lanes: list[bytes]) -> AuditPosition:
         """Queue those indexes of these lanes that are neither empty nor plainly healthy."""
         indexes = [lane_index(lane, kind) for lane in lanes for kind in rules.LANE_KINDS]
         commands = [("ZCARD", self._keys.index(index)) for index in indexes]
@@ -140,7 +140,7 @@ class Audit:
                     healthy.add(index)
         return healthy
 
-    async def _read_page(self, progress: Progress) -> Progress:
+    async def _read_page(self, progress: AuditPosition) -> AuditPosition:
         """Read and check the next page of the first index in the queue."""
         index = progress.queue[0]
         is_set = index == ALL_EXECUTIONS
@@ -165,7 +165,9 @@ class Audit:
         queue = progress.queue[1:] if cursor == "0" else progress.queue
         return attrs.evolve(progress, queue=queue, cursor=cursor, connection=replies.connection)
 
-    async def _check_page(self, progress: Progress, index: bytes, ids: list[bytes]) -> Progress:
+    async def _check_page(
+        self, progress: AuditPosition, index: bytes, ids: list[bytes]
+    ) -> AuditPosition:
         """Take a quick look at `ids`, which are members of `index`, and examine the suspects."""
         verified = dict(progress.verified)
         if index == ALL_EXECUTIONS:

@@ -14,7 +14,7 @@ _SHORTEST_PAUSE = 0.02
 _LONGEST_PAUSE = 0.2
 
 
-class Pace(NamedTuple):
+class Effort(NamedTuple):
     """How hard one process works on one node."""
 
     width: int = 2
@@ -33,15 +33,15 @@ class Pace(NamedTuple):
         return self.width == MAX_WIDTH
 
 
-def adjust(pace: Pace, results: Sequence[EntryResult]) -> Pace:
+def adjust(pace: Effort, results: Sequence[EntryResult]) -> Effort:
     """The pace after a batch with these results."""
     if any(result.fault for result in results):
         # A silent node is found out sooner when many batches wait for it at once.
         return pace._replace(width=MAX_WIDTH)
     if _is_lost(results):
-        return Pace(1, min(max(pace.pause * 2, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        return Effort(1, min(max(pace.pause * 2, _SHORTEST_PAUSE), _LONGEST_PAUSE))
     pause = pace.pause / 2
-    return Pace(min(pace.width + 1, MAX_WIDTH), pause if pause >= _SHORTEST_PAUSE else 0.0)
+    return Effort(min(pace.width + 1, MAX_WIDTH), pause if pause >= _SHORTEST_PAUSE else 0.0)
 
 
 def _is_lost(results: Sequence[EntryResult]) -> bool:

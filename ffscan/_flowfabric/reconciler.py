@@ -9,7 +9,7 @@ import attrs
 
 from ffscan import _checks
 from ffscan._errors import ConfigError, Error, NodeError
-from ffscan._flowfabric.audit import Audit, Progress
+from ffscan._flowfabric.audit import Audit, AuditPosition
 from ffscan._flowfabric.examine import CycleState, Examiner
 from ffscan._flowfabric.layout import DEFAULT_LANE, LANES_KEY, WHOLE, Layout, find_layout
 from ffscan._flowfabric.requirements import require_scripts
@@ -127,7 +127,7 @@ class _Visit:
         ctx = self.ctx
         self.lanes.audited.pop(ctx.partition, None)
         audit = self._audit_of(ctx.partition)
-        progress = ctx.position or Progress()
+        progress = ctx.position or AuditPosition()
         while further := await audit.step(progress):
             progress = further
             ctx.record(position=progress)
@@ -151,7 +151,7 @@ class _Visit:
     async def _catch_up(self, partition: int, audited: frozenset[bytes]) -> None:
         """Audit the lanes that have become known beside those that were `audited`."""
         audit = self._audit_of(partition)
-        progress: Progress | None = Progress(queue=(), lanes=audited)
+        progress: AuditPosition | None = AuditPosition(queue=(), lanes=audited)
         while progress:
             progress = await audit.step(progress)
 

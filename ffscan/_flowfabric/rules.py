@@ -72,7 +72,7 @@ class Suspension(NamedTuple):
     reason_code: bytes | None = None
 
 
-class Place(NamedTuple):
+class Wanted(NamedTuple):
     """An entry that an execution must have."""
 
     where: bytes
@@ -90,7 +90,7 @@ class Place(NamedTuple):
 
 
 class Filing(NamedTuple):
-    """A `Place` for all executions that agree in `FIELDS_FOR_PLACE`. Each has its own score."""
+    """A `Wanted` for all executions that agree in `FIELDS_FOR_PLACE`. Each has its own score."""
 
     where: bytes
     score_of: Callable[[Core], float | None]
@@ -115,11 +115,13 @@ def lane_kind(core: Core) -> bytes | None:
     return phase if phase in (b"suspended", b"terminal") else None
 
 
-def places(core: Core, suspension: Suspension) -> list[Place] | None:
+def places(core: Core, suspension: Suspension) -> list[Wanted] | None:
     """The lane entry, under `lane_id`, and any deadline entry. None for an unknown state."""
     if core.lifecycle_phase == b"suspended":
         return _suspended_places(core, suspension)
-    return [Place(where, score_of(core), exact) for where, score_of, exact in filings(core)] or None
+    return [
+        Wanted(where, score_of(core), exact) for where, score_of, exact in filings(core)
+    ] or None
 
 
 def filings(core: Core) -> list[Filing]:
@@ -162,7 +164,7 @@ def _eligible_score(core: Core) -> float | None:
     return created - min(max(priority, 0), _MAX_PRIORITY) * 10**12
 
 
-def _suspended_places(core: Core, suspension: Suspension) -> list[Place] | None:
+def _suspended_places(core: Core, suspension: Suspension) -> list[Wanted] | None:
     if not suspension.suspension_id or suspension.closed_at:
         return None
     index = lane_index(core.lane_id or DEFAULT_LANE, b"suspended")
@@ -170,13 +172,13 @@ def _suspended_places(core: Core, suspension: Suspension) -> list[Place] | None:
         deadline = _number(suspension.timeout_at)
         if deadline is None or deadline <= 0:
             return None
-        return [Place(index, deadline), Place(SUSPENSION_TIMEOUT, deadline)]
+        return [Wanted(index, deadline), Wanted(SUSPENSION_TIMEOUT, deadline)]
     # An escalation clears the timeout, and leaves the old deadline as the score.
     old = _ESCALATION.match(core.blocking_detail or b"")
     if old:
-        return [Place(index, float(old[1]), exact=False)]
+        return [Wanted(index, float(old[1]), exact=False)]
     escalated = suspension.reason_code == b"waiting_for_operator_review"
-    return [Place(index, _NO_TIMEOUT, exact=not escalated)]
+    return [Wanted(index, _NO_TIMEOUT, exact=not escalated)]
 
 
 def _delayed_until(core: Core) -> float | None:
@@ -262,7 +264,7 @@ def diagnose(snapshot: Snapshot) -> list[Problem]:
     return problems + _compare(wanted, snapshot.scores)
 
 
-def _compare(wanted: list[Place], scores: Mapping[bytes, float | None]) -> list[Problem]:
+def _compare(wanted: list[Wanted], scores: Mapping[bytes, float | None]) -> list[Problem]:
     """The differences between the entries that an execution must have and those that it has."""
     problems = []
     can_be_filed = True

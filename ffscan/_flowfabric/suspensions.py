@@ -109,7 +109,7 @@ class SuspensionTimeoutScanner(Tenancy):
     async def scan_partition(self, ctx: ScanContext) -> None:
         """Deal with what is due in one partition, going on from where a cancelled visit stopped."""
         if ctx.backend == "redis":
-            action = ctx.shared(ctx.partition, functools.partial(_Expire, ctx, self))
+            action = ctx.shared(ctx.partition, functools.partial(_TimeOut, ctx, self))
             await drain(ctx, action, action, batch=_BATCH, rate=self.rate)
         elif ctx.partition == WHOLE:
             await SuspensionRows(ctx, self, self.interval).check_bounds()
@@ -125,7 +125,7 @@ class _Turns:
     """
 
     def __init__(self) -> None:
-        self.pace = pace.Pace()
+        self.pace = pace.Effort()
         self._queue = Throttle(pace.MAX_WIDTH)
         self._under_way = trio.CapacityLimiter(self.pace.width)
 
@@ -144,7 +144,7 @@ class _Turns:
         self._under_way.total_tokens = self.pace.width
 
 
-class _Expire:
+class _TimeOut:
     """Times out one partition's due suspensions: it reads each execution, and then writes.
 
     It is both the source and the action of the deadline loop.

@@ -28,7 +28,7 @@ from ffscan.state import ScanState, key_slot
 
 
 @attrs.frozen(kw_only=True)
-class Terms:
+class WriteChecks:
     """What some writes must check beyond the selection itself."""
 
     lasting_fields: Mapping[bytes, bytes] | None = None
@@ -139,7 +139,7 @@ class Selector:
             facts = facts.only(map(idle.__contains__, facts.keys))
         return Judged(matching(facts, self.where), gone)
 
-    async def terms_of(self, keys: list[bytes]) -> list[tuple[list[bytes], Terms]]:
+    async def terms_of(self, keys: list[bytes]) -> list[tuple[list[bytes], WriteChecks]]:
         """Just before a write: the keys that may still get it, and what it must check for each.
 
         Since the keys were judged, a replica may have served them, or their primary been replaced.
@@ -149,9 +149,9 @@ class Selector:
             server = self.primaries.latest.get(address)
             if not server or server.hashes_with_field_ttls(self.primaries.db) is not None:
                 await self.primaries.hear(address)
-        terms = Terms()
+        terms = WriteChecks()
         if self.where.no_ttl and self._meets_field_ttls:
-            terms = Terms(lasting_fields=await lasting_fields(self.client, keys))
+            terms = WriteChecks(lasting_fields=await lasting_fields(self.client, keys))
         if not self._idle:
             return [(keys, terms)]
         return [

@@ -32,7 +32,7 @@ _MAX_REMEMBERED = 50_000
 
 
 @attrs.frozen
-class Batch:
+class KeyBatch:
     """What is left of one page, which may be nothing."""
 
     facts: Facts
@@ -50,7 +50,7 @@ async def open_walk(
     columns: Collection[Column] = (),
     *,
     writes: bool = False,
-) -> AsyncIterator["Walk"]:
+) -> AsyncIterator["KeyWalk"]:
     """Walk from `state`, and read `columns` for each selected key.
 
     Raises:
@@ -58,7 +58,7 @@ async def open_walk(
         ScanError: The walk cannot go on. Its `state` resumes it, and its `__cause__` may be an
             `UnanswerableError`.
     """
-    walk = Walk(selector, state, options, columns)
+    walk = KeyWalk(selector, state, options, columns)
     if selector.where or columns or writes:
         await walk.take_up(writes=writes)
     async with background() as nursery:
@@ -75,7 +75,7 @@ class _Place:
 
     is_awaited: trio.Event = attrs.field(factory=trio.Event)
     is_filled: trio.Event = attrs.field(factory=trio.Event)
-    result: Batch | Error | None = None
+    result: KeyBatch | Error | None = None
     gone: Collection[bytes] = ()
 
 
@@ -94,7 +94,7 @@ class _Missed:
             self.overflow |= slots
 
 
-class Walk:
+class KeyWalk:
     """Gives the batches in their order. Cancelling the wait for one loses nothing."""
 
     def __init__(
@@ -128,7 +128,7 @@ class Walk:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Batch:
+    async def __anext__(self) -> KeyBatch:
         if self._is_closed:
             raise Error("the scan is closed; use its pages inside its `async with` block")
         place = self._next = self._next or await self._receive.receive()
@@ -209,7 +209,7 @@ class Walk:
                 log.info("going over %s again, after a change", _count(state.remaining))
             self._state = state
             await self.selector.primaries.hear_all()
-            place.result = Batch(Facts([]), 0, state)
+            place.result = KeyBatch(Facts([]), 0, state)
             place.is_filled.set()
             if state.finished:
                 return
@@ -231,7 +231,7 @@ class Walk:
     async def _judge(self, page: Page, place: _Place) -> None:
         try:
             facts, place.gone = await self.selector.judge(page.keys, self._columns)
-            place.result = Batch(facts, len(page.keys), page.state)
+            place.result = KeyBatch(facts, len(page.keys), page.state)
         except Error as error:
             place.result = error
         place.is_filled.set()

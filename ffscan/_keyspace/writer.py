@@ -13,7 +13,7 @@ import trio
 from ffscan._errors import ServerError, StallError
 from ffscan._io import faults
 from ffscan._keyspace.pace import Pace
-from ffscan._keyspace.walk import Walk, may_pass
+from ffscan._keyspace.walk import KeyWalk, may_pass
 from ffscan._tasks import back_off, background
 from ffscan.state import ScanState
 
@@ -41,7 +41,7 @@ class Outcome(enum.IntEnum):
 class Writer:
     """Has one chunk of writes under way at a time. Each write must be safe to repeat."""
 
-    walk: Walk
+    walk: KeyWalk
     verb: str
     send: Send | None
     """None in a dry run."""

@@ -57,7 +57,7 @@ async def call_handler(
     over, and must not raise.
     """
     results: list[Result] = []
-    batch = Batch[T](
+    batch = CallGroup[T](
         ctx,
         seconds,
         on_result=lambda _, result: results.append(result),
@@ -70,7 +70,7 @@ async def call_handler(
     return result
 
 
-class Batch(Generic[T]):
+class CallGroup(Generic[T]):
     """Calls of a handler that start together, and so share one waiting task and one timeout.
 
     Each is as `call_handler` describes. As soon as its handler has ended or is left behind, an
@@ -94,7 +94,7 @@ class Batch(Generic[T]):
         self._on_cancel = on_cancel
         self._on_end = on_end
         self._timeout = trio.move_on_after(seconds)
-        self._awaited: dict[_Call, T] = {}
+        self._awaited: dict[_HandlerCall, T] = {}
         self._caller: trio.lowlevel.Task | None = None
         self._was_stopped = False
         self._has_timed_out = False
@@ -104,7 +104,7 @@ class Batch(Generic[T]):
         """Call the handler with all items at once, and wait until each has been reported."""
         assert self._handlers.nursery is not None
         for item in items:
-            call = _Call(self._handlers)
+            call = _HandlerCall(self._handlers)
             self._handlers.nursery.start_soon(self._run, call, handler, item, name="handler")
             self._awaited[call] = item
         try:
@@ -120,7 +120,7 @@ class Batch(Generic[T]):
         if self._error is not None:
             raise self._error
 
-    async def _run(self, call: "_Call", handler: Callable[..., Any], item: T) -> None:
+    async def _run(self, call: "_HandlerCall", handler: Callable[..., Any], item: T) -> None:
         """The handler's task. An error that escaped from it would end all other handlers."""
         await call.run(handler, self._ctx, item)
         self._on_end(item)
@@ -137,7 +137,7 @@ class Batch(Generic[T]):
         if not self._awaited:
             self._wake()
 
-    def _report(self, call: "_Call", result: Result) -> None:
+    def _report(self, call: "_HandlerCall", result: Result) -> None:
         item = self._awaited.pop(call)
         if self._has_timed_out:
             self._on_result(item, call.timeout_error(self._seconds))
@@ -170,7 +170,7 @@ class Batch(Generic[T]):
                 call.scope.cancel()
 
 
-class _Call:
+class _HandlerCall:
     """One call of a handler, on whichever loop or thread it needs."""
 
     _outcome: str | Again | None = None

@@ -40,7 +40,7 @@ _LAST_REPORT = 0.2
 
 
 @attrs.frozen(kw_only=True)
-class Run:
+class RunSettings:
     """What all scanners of a run have in common."""
 
     site: Site
@@ -58,7 +58,7 @@ class Run:
     journal: Journal = attrs.field(factory=Journal)
 
 
-async def run_all(run: Run, scanners: tuple[Scanner, ...]) -> Summary:
+async def run_all(run: RunSettings, scanners: tuple[Scanner, ...]) -> Summary:
     """Run the scanners side by side, for `run.cycles` or until cancelled."""
     loops = [_ScannerLoop(run, scanner) for scanner in scanners]
     async with run.handlers.open(), open_nursery() as nursery:
@@ -67,7 +67,7 @@ async def run_all(run: Run, scanners: tuple[Scanner, ...]) -> Summary:
     return summarize([loop.total for loop in loops if loop.total])
 
 
-async def _locate(run: Run, scanner: Scanner) -> Partitioning:
+async def _locate(run: RunSettings, scanner: Scanner) -> Partitioning:
     find_partitioning = getattr(scanner, "find_partitioning", None)
     if find_partitioning is None:
         count = getattr(scanner, "partitions", None) or run.site.partitions
@@ -84,7 +84,7 @@ async def _locate(run: Run, scanner: Scanner) -> Partitioning:
 class _ScannerLoop:
     """One scanner's ticks, visits and reports."""
 
-    def __init__(self, run: Run, scanner: Scanner) -> None:
+    def __init__(self, run: RunSettings, scanner: Scanner) -> None:
         self.total: Report | None = None
         """The reports so far added up, in a run with `cycles`."""
         self._run = run

@@ -12,7 +12,7 @@ from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._keyspace.primaries import Primaries
 from ffscan._runner.hosting import Handlers
-from ffscan._runner.loop import Run, run_all
+from ffscan._runner.loop import RunSettings, run_all
 from ffscan._runner.results import Summary
 from ffscan._runner.site import Site
 from ffscan._service.config import Config, endpoint_of, scanners_of
@@ -77,7 +77,7 @@ async def run_with_progress(
         if not cfg.cycles:
             place = f"; {primaries.surroundings}" if primaries else ""
             log.info("running %s%s", ", ".join(scanner.name for scanner in scanners), place)
-        run = Run(
+        run = RunSettings(
             site=site,
             default_partitions=functools.partial(default_partitions, site),
             cycles=cfg.cycles,

@@ -13,8 +13,8 @@ from ffscan._io import client as trio_client
 from ffscan._io.credentials import Access
 from ffscan.aio._crossing import (
     Block,
+    BridgedPages,
     Home,
-    Pages,
     enter_bridge,
     enter_on_trio,
     on_trio,
@@ -51,7 +51,7 @@ def bridged_scan(function: _OpenScan) -> _OpenScan:
 
         async def enter(stack: contextlib.AsyncExitStack) -> AsyncIterator[Any]:
             pages = await enter_on_trio(stack, bridge, lambda: function(real, *args, **options))
-            return await stack.enter_async_context(contextlib.aclosing(Pages(bridge, pages)))
+            return await stack.enter_async_context(contextlib.aclosing(BridgedPages(bridge, pages)))
 
         return Block(enter)
 

@@ -40,7 +40,7 @@ class ScanContext(context.ScanContext):
 
     @property
     def database(self) -> "Database":
-        return cast("Database", _Database(self._bridge, self._real.database))
+        return cast("Database", _BridgedDatabase(self._bridge, self._real.database))
 
     @property
     def position(self) -> Any:
@@ -90,7 +90,7 @@ class ScanContext(context.ScanContext):
 
 
 @attrs.frozen
-class _Database:
+class _BridgedDatabase:
     bridge: Bridge
     real: "Database"
 
@@ -104,4 +104,4 @@ class _Database:
 def site_for_asyncio(site: Site, bridge: Bridge) -> Site:
     if site.backend == "redis":
         return attrs.evolve(site, client=Client(bridge, site.client))
-    return attrs.evolve(site, database=cast("Database", _Database(bridge, site.database)))
+    return attrs.evolve(site, database=cast("Database", _BridgedDatabase(bridge, site.database)))

@@ -148,7 +148,7 @@ async def close_and_join(bridge: Bridge) -> None:
             bridge.join()
 
 
-class Pages(Generic[T]):
+class BridgedPages(Generic[T]):
     """Trio's pages. One whose wait is cancelled is kept for the next."""
 
     def __init__(self, bridge: Bridge, pages: AsyncIterator[T]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from ffscan.state import key_slot, matches
-from ffscan.testing._model import Refusal, Server, Value, World
+from ffscan.testing._model import Refusal, SimulatedServer, Value, World
 from ffscan.testing._node_commands import options_of
 
 _OVERHEAD = 50
@@ -22,7 +22,7 @@ class Key:
     """One key on the node that a command has reached."""
 
     world: World
-    server: Server
+    server: SimulatedServer
     name: bytes
 
     def peek(self, type: str = _ANY_TYPE) -> Value | None:

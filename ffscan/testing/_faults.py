@@ -14,7 +14,7 @@ import attrs
 from ffscan import _checks
 from ffscan.state import SlotSet, key_slot
 from ffscan.state._slots import hash_tag
-from ffscan.testing._model import Copy, Server, Shard, Value, World
+from ffscan.testing._model import Copy, Shard, SimulatedServer, Value, World
 
 T = TypeVar("T")
 _Strike = Callable[[World, "Picker"], str | None]
@@ -458,7 +458,7 @@ def _promote(world: World, shard: Shard) -> bool:
     return True
 
 
-def _crown(world: World, heir: Server) -> None:
+def _crown(world: World, heir: SimulatedServer) -> None:
     shard = heir.shard
     shard.servers.remove(heir)
     shard.servers.insert(0, heir)

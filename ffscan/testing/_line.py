@@ -12,7 +12,7 @@ from ffscan._jobs.cleaning.writes import CHANGE_DIGEST
 from ffscan.state import key_slot
 from ffscan.testing import _data_commands, _node_commands
 from ffscan.testing._data_commands import Key
-from ffscan.testing._model import Refusal, Server, World
+from ffscan.testing._model import Refusal, SimulatedServer, World
 from ffscan.testing._node_commands import claims_of, not_modelled
 
 _SCRIPTING = frozenset(b"EVAL EVALSHA EVAL_RO EVALSHA_RO FCALL FCALL_RO".split())
@@ -27,8 +27,8 @@ class _Call:
     keys: Sequence[Key] = ()
 
 
-class Line:
-    def __init__(self, world: World, server: Server) -> None:
+class SimulatedLine:
+    def __init__(self, world: World, server: SimulatedServer) -> None:
         self.server = server
         self._world = world
         self._run = server.run

@@ -48,16 +48,16 @@ class Copy:
 
 
 @attrs.frozen
-class Claim:
+class Rumour:
     """What gossip says of a shard."""
 
-    primary: "Server"
+    primary: "SimulatedServer"
     owned: SlotSet
     epoch: int
 
 
 @attrs.define(eq=False)
-class Server:
+class SimulatedServer:
     name: str
     shard: "Shard" = attrs.field(repr=False)
     cursors: Cursors
@@ -67,7 +67,7 @@ class Server:
     started_at: float = 0.0
     up: bool = True
     copy: Copy | None = None
-    view: dict["Shard", Claim] | None = attrs.field(default=None, repr=False)
+    view: dict["Shard", Rumour] | None = attrs.field(default=None, repr=False)
     """The last that it heard of each shard, while gossip does not reach it."""
     taken: dict[int, "Shard"] = attrs.field(factory=dict, repr=False)
     """Slots that it still claims and marks as migrating, though their target has taken them."""
@@ -121,7 +121,7 @@ class Shard:
 
     owned: SlotSet
     epoch: int
-    servers: list[Server] = attrs.field(factory=list)
+    servers: list[SimulatedServer] = attrs.field(factory=list)
     """The primary comes first."""
     keys: dict[bytes, Value] = attrs.field(factory=dict)
     migrating: dict[int, "Shard"] = attrs.field(factory=dict, repr=False)
@@ -134,7 +134,7 @@ class Shard:
     has_quorum: bool = True
 
     @property
-    def primary(self) -> Server:
+    def primary(self) -> SimulatedServer:
         return self.servers[0]
 
     @property
@@ -142,7 +142,7 @@ class Shard:
         return f"{self.primary.name}run{self.primary.run}stream{self.promotions}"
 
     @property
-    def linked_replicas(self) -> list[Server]:
+    def linked_replicas(self) -> list[SimulatedServer]:
         return [
             each for each in self.servers[1:] if each.up and (not each.copy or each.copy.linked)
         ]
@@ -187,35 +187,37 @@ class World:
         for place, letter in enumerate("abcdefghij"[: 1 + self._replicas]):
             style = styles[(self._seed + number + place) % len(styles)]
             shard.servers.append(
-                Server(f"node{number}{letter}", shard, style, self._seed, started_at=self.now)
+                SimulatedServer(
+                    f"node{number}{letter}", shard, style, self._seed, started_at=self.now
+                )
             )
         self.shards.append(shard)
         return shard
 
     @property
-    def servers(self) -> Iterator[Server]:
+    def servers(self) -> Iterator[SimulatedServer]:
         return (server for shard in self.shards for server in shard.servers)
 
-    def find(self, address: str) -> Server | None:
+    def find(self, address: str) -> SimulatedServer | None:
         return next((server for server in self.servers if server.address == address), None)
 
     def owner(self, slot: int) -> Shard:
         return next(shard for shard in self.shards if slot in shard.owned)
 
-    def view(self) -> dict[Shard, Claim]:
+    def view(self) -> dict[Shard, Rumour]:
         """What a node believes when it has heard all the news."""
-        return {each: Claim(each.primary, each.owned, each.epoch) for each in self.shards}
+        return {each: Rumour(each.primary, each.owned, each.epoch) for each in self.shards}
 
-    def view_of(self, server: Server) -> dict[Shard, Claim]:
+    def view_of(self, server: SimulatedServer) -> dict[Shard, Rumour]:
         """What `server` believes. A primary's own claim overrules what it has heard."""
         view, shard = server.view or self.view(), server.shard
         if server.copy and server.is_deposed:
-            own = Claim(server, server.copy.claims, server.copy.epoch)
+            own = Rumour(server, server.copy.claims, server.copy.epoch)
         elif server.is_primary:
-            own = Claim(server, shard.owned | SlotSet.of(server.taken), shard.epoch)
+            own = Rumour(server, shard.owned | SlotSet.of(server.taken), shard.epoch)
         else:
             return view
-        others = {each: Claim(c.primary, c.owned - own.owned, c.epoch) for each, c in view.items()}
+        others = {each: Rumour(c.primary, c.owned - own.owned, c.epoch) for each, c in view.items()}
         return others | {shard: own}
 
     def remove(self, shard: Shard, key: bytes) -> None:

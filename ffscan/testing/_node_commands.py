@@ -6,7 +6,7 @@ from typing import Any
 
 from ffscan.state import SlotSet, key_slot, matches
 from ffscan.state._slots import SLOT_COUNT
-from ffscan.testing._model import Claim, Refusal, Server, World
+from ffscan.testing._model import Refusal, Rumour, SimulatedServer, World
 
 _START_OF_TIME = 1_700_000_000
 
@@ -23,7 +23,7 @@ def options_of(command: bytes, words: Sequence[bytes], *modelled: bytes) -> dict
     return {name.upper(): value for name, value in zip(words[::2], words[1::2], strict=True)}
 
 
-def cluster(world: World, server: Server, words: list[bytes]) -> Any:
+def cluster(world: World, server: SimulatedServer, words: list[bytes]) -> Any:
     name = words[0].upper()
     if name == b"NODES":
         view = world.view_of(server)
@@ -40,7 +40,7 @@ def cluster(world: World, server: Server, words: list[bytes]) -> Any:
     raise not_modelled(b"CLUSTER", name)
 
 
-def _line(teller: Server, server: Server, claim: Claim) -> str:
+def _line(teller: SimulatedServer, server: SimulatedServer, claim: Rumour) -> str:
     """`server`'s line in the CLUSTER NODES of `teller`."""
     shard, primary, owned, epoch = server.shard, claim.primary, claim.owned, claim.epoch
     if server.copy and server.is_deposed and server is not primary:  # It has not stepped down.
@@ -64,7 +64,7 @@ def _as_listed(slots: SlotSet) -> str:
     return str(slots).replace(",", "")
 
 
-def info(world: World, server: Server, words: list[bytes]) -> bytes:
+def info(world: World, server: SimulatedServer, words: list[bytes]) -> bytes:
     copy = server.copy
     linked = server.shard.primary.up and (copy is None or copy.linked)
     offset = copy.offset if copy else server.shard.offset
@@ -108,7 +108,7 @@ def info(world: World, server: Server, words: list[bytes]) -> bytes:
     return "".join(line + "\r\n" for line in lines).encode()
 
 
-def client(world: World, server: Server, words: list[bytes]) -> bytes:
+def client(world: World, server: SimulatedServer, words: list[bytes]) -> bytes:
     if [word.lower() for word in words] != [b"list", b"type", b"replica"]:
         raise not_modelled(b"CLIENT", *words[:1])
     shard = server.shard
@@ -117,7 +117,7 @@ def client(world: World, server: Server, words: list[bytes]) -> bytes:
     return b"".join(b"flags=S age=%d\n" % (world.now - start) for start in starts)
 
 
-def scan(world: World, server: Server, words: list[bytes]) -> list[Any]:
+def scan(world: World, server: SimulatedServer, words: list[bytes]) -> list[Any]:
     cursor, options = int(words[0]), options_of(b"SCAN", words[1:], b"MATCH", b"COUNT", b"TYPE")
     count = int(options.get(b"COUNT", 10))
     if count < 1:
@@ -144,18 +144,18 @@ def scan(world: World, server: Server, words: list[bytes]) -> list[Any]:
     return [b"%d" % following, [key for _, key in ahead[:size] if is_wanted(key)]]
 
 
-def time(world: World, server: Server, words: list[bytes]) -> list[bytes]:
+def time(world: World, server: SimulatedServer, words: list[bytes]) -> list[bytes]:
     return [b"%d" % part for part in divmod(int((_START_OF_TIME + world.now) * 1e6), 10**6)]
 
 
-def claims_of(server: Server) -> SlotSet:
+def claims_of(server: SimulatedServer) -> SlotSet:
     """The slots for which `server` answers keyed commands."""
     if server.copy:
         return server.copy.claims
     return server.shard.owned | SlotSet.of(server.taken) if server.is_primary else SlotSet()
 
 
-COMMANDS: dict[bytes, Callable[[World, Server, list[bytes]], Any]] = {
+COMMANDS: dict[bytes, Callable[[World, SimulatedServer, list[bytes]], Any]] = {
     b"CLIENT": client,
     b"CLUSTER": cluster,
     b"INFO": info,

@@ -14,7 +14,7 @@ from ffscan._errors import NodeError
 from ffscan._io import faults
 from ffscan._io.connection import Link
 from ffscan.state._topology import SOCKET_MARK
-from ffscan.testing._line import Line
+from ffscan.testing._line import SimulatedLine
 from ffscan.testing._model import World
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class SimulatedLink(Link):
         self.address = address
         self._world = world
         self._before_command = before_command
-        self._line: Line | None = None
+        self._line: SimulatedLine | None = None
         self._is_broken = False
 
     @property
@@ -47,7 +47,7 @@ class SimulatedLink(Link):
             server = world.find(self.address)
             if server is None or not server.up:
                 raise self._failure("nothing listens there", faults.UNREACHABLE)
-            self._line = Line(world, server)
+            self._line = SimulatedLine(world, server)
         if is_cut or not self.is_usable:
             raise self._failure("it closed the connection", faults.LOST)
         return self._line.answer(command)

@@ -7,7 +7,7 @@ import trio
 import ffscan
 from ffscan._demo.executions import FUTURE, PAST, Execution, config_hash, storing
 from ffscan._flowfabric import expiry, suspensions
-from ffscan._flowfabric.pace import MAX_WIDTH, Pace, adjust
+from ffscan._flowfabric.pace import MAX_WIDTH, Effort, adjust
 from ffscan.deadlines import GONE, EntryResult
 from tests.support.running import run
 
@@ -15,11 +15,11 @@ WON, LOST = [EntryResult("failed")], [GONE]
 
 
 def after(*batches):
-    return functools.reduce(adjust, batches, Pace())
+    return functools.reduce(adjust, batches, Effort())
 
 
 def test_a_lone_sweeper_reaches_full_width_and_never_pauses():
-    assert after(*[WON] * 30) == Pace(MAX_WIDTH, 0)
+    assert after(*[WON] * 30) == Effort(MAX_WIDTH, 0)
 
 
 def test_a_few_entries_that_vanish_are_no_lost_race():
@@ -31,7 +31,7 @@ def test_other_tenants_entries_do_not_hide_a_lost_race():
 
 
 def test_a_steady_loser_sends_one_batch_at_a_time_and_waits_a_fifth_of_a_second():
-    assert after(*[WON] * 30, *[LOST] * 30) == Pace(1, 0.2)
+    assert after(*[WON] * 30, *[LOST] * 30) == Effort(1, 0.2)
 
 
 def test_only_a_steady_loser_stands_by_and_one_win_ends_that():
@@ -45,7 +45,7 @@ def test_a_sweeper_that_stands_by_sleeps_through_deadlines(server, monkeypatch):
     monkeypatch.setattr(ffscan.ScanContext, "wake_in", lambda ctx, seconds: wakes.append(seconds))
     run(server, scanner)
     assert len(wakes) == 1
-    monkeypatch.setattr(Pace, "stands_by", True)
+    monkeypatch.setattr(Effort, "stands_by", True)
     run(server, scanner)
     assert len(wakes) == 1
 

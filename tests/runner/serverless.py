@@ -7,7 +7,7 @@ import trio
 import trio.testing
 
 import ffscan
-from ffscan._runner.loop import Run, run_all
+from ffscan._runner.loop import RunSettings, run_all
 
 
 def scanner(scan_partition, **attributes):
@@ -23,7 +23,7 @@ def play(*scanners, cycles=1, seconds=None, site=None, shard=(0, 1), **options):
         return 7
 
     async def main():
-        run = Run(
+        run = RunSettings(
             site=attrs.evolve(site or ffscan.Site(), shard=shard),
             default_partitions=default_partitions,
             cycles=None if seconds else cycles,

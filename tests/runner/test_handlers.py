@@ -11,8 +11,8 @@ import pytest
 import trio
 
 import ffscan
-from ffscan._runner.handlers import Batch, SetupError, call_handler
-from ffscan._runner.loop import Run, run_all
+from ffscan._runner.handlers import CallGroup, SetupError, call_handler
+from ffscan._runner.loop import RunSettings, run_all
 from ffscan.testing import SimulatedCluster, open_context
 from tests.runner.serverless import scanner
 from tests.support.running import run
@@ -33,7 +33,9 @@ async def calling(handler, seconds=5, items=("item",), on_report=None):
         for item in items:
             ctx.start_task(call, ctx, item)
 
-    run = Run(site=ffscan.Site(), default_partitions=None, cycles=1, timeout=9, on_report=on_report)
+    run = RunSettings(
+        site=ffscan.Site(), default_partitions=None, cycles=1, timeout=9, on_report=on_report
+    )
     await run_all(run, (scanner(visit),))
     return events
 
@@ -172,7 +174,7 @@ async def test_no_item_of_a_batch_waits_for_another(autojump_clock):
     results, ended = {}, []
     async with SimulatedCluster().connect() as client, open_context(client) as ctx:
         start = trio.current_time()
-        batch = Batch(ctx, 5, on_result=note, on_end=ended.append)
+        batch = CallGroup(ctx, 5, on_result=note, on_end=ended.append)
         await batch.call(work, ["quick", "failing", "slow", "stuck"])
         assert "stuck" not in ended
     assert results == {
@@ -191,7 +193,9 @@ async def test_ctrl_c_in_one_handler_cancels_its_batch_and_reaches_the_caller():
 
     cancelled = []
     async with SimulatedCluster().connect() as client, open_context(client) as ctx:
-        batch = Batch(ctx, 5, on_result=mock.Mock(), on_cancel=cancelled.append, on_end=mock.Mock())
+        batch = CallGroup(
+            ctx, 5, on_result=mock.Mock(), on_cancel=cancelled.append, on_end=mock.Mock()
+        )
         with pytest.raises(KeyboardInterrupt):
             await batch.call(work, ["interrupted", "other"])
     assert sorted(cancelled) == ["interrupted", "other"]

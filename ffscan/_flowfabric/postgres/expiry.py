@@ -22,7 +22,7 @@ _RESULTS = {
 }
 
 
-class Facts(NamedTuple):
+class SuspensionRow(NamedTuple):
     id: UUID
     now_ms: int
     ours: bool
@@ -32,7 +32,7 @@ class Facts(NamedTuple):
     takes_signal: bool | None
 
 
-def decide(facts: Facts) -> str | EntryResult:
+def decide(facts: SuspensionRow) -> str | EntryResult:
     """The action to take on a due row, or the result if there is none."""
     if not facts.ours:
         return FOREIGN
@@ -55,7 +55,7 @@ def preview(
 ) -> dict[UUID, EntryResult]:
     results = dict.fromkeys(ids, GONE)
     for row in query(sql.FACTS, {**scope, "ids": list(ids)}):
-        action = decide(facts := Facts(*row))
+        action = decide(facts := SuspensionRow(*row))
         results[facts.id] = EntryResult.planned(action) if isinstance(action, str) else action
     return results
 
@@ -85,7 +85,7 @@ def expire(
     lock(sql.LOCK_CORES, due)
     now_ms = None
     for row in ask(sql.FACTS, [id for id in due if results[id] is not LOCKED]):
-        action, now_ms = decide(facts := Facts(*row)), facts.now_ms
+        action, now_ms = decide(facts := SuspensionRow(*row)), facts.now_ms
         if isinstance(action, str):
             actions[facts.id] = action
         else:

@@ -30,7 +30,7 @@ class _Counts(NamedTuple):
     next_due_ms: int | None = None
 
 
-class _Overview(NamedTuple):
+class _DueCounts(NamedTuple):
     partitions: dict[int, _Counts]
     clock_offset: float
     """The database's time less Trio's, in seconds."""
@@ -137,10 +137,10 @@ class SuspensionRows:
                 f"{self._ctx.partitions} partitions are scanned; raise partitions"
             )
 
-    async def _overview(self) -> _Overview:
+    async def _overview(self) -> _DueCounts:
         """One query per cycle says which partitions have anything due, now or soon."""
         rows = await self._database.read(sql.OVERVIEW, self._scope)
-        return _Overview(
+        return _DueCounts(
             {row[1]: _Counts(*row[2:]) for row in rows if row[1] is not None},
             clock_offset=rows[0][0] / 1000 - trio.current_time(),
         )

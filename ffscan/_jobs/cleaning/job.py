@@ -16,7 +16,7 @@ from ffscan._keyspace.facts import read_facts
 from ffscan._keyspace.pace import Pace
 from ffscan._keyspace.primaries import Surroundings
 from ffscan._keyspace.selector import Selector, open_selector
-from ffscan._keyspace.walk import Walk, open_walk
+from ffscan._keyspace.walk import KeyWalk, open_walk
 from ffscan._keyspace.where import Where, check_where
 from ffscan._keyspace.writer import Outcome, Writer
 from ffscan._scan.options import Options
@@ -106,7 +106,7 @@ class Cleaning:
             async with open_walk(selector, state, self.options, columns, writes=writes) as walk:
                 return await self._clean(walk, on_progress, pace or Pace(self.keys_per_second))
 
-    async def _clean(self, walk: Walk, on_progress: OnProgress | None, pace: Pace) -> Changes:
+    async def _clean(self, walk: KeyWalk, on_progress: OnProgress | None, pace: Pace) -> Changes:
         selector, limit_reached = walk.selector, False
 
         def so_far(keys: list[bytes]) -> Changes:
@@ -148,7 +148,7 @@ class Cleaning:
             await report([])
         return so_far([])
 
-    async def _needs_any(self, walk: Walk, keys: list[bytes]) -> bool:
+    async def _needs_any(self, walk: KeyWalk, keys: list[bytes]) -> bool:
         """A key that the scan delivers twice may have been changed the first time."""
         if not keys:
             return False

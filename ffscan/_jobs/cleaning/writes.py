@@ -20,7 +20,7 @@ from ffscan._io.connection import Command, pack
 from ffscan._io.replies import has_errors
 from ffscan._io.touching import leaving_idle_times
 from ffscan._keyspace.facts import Column, Facts
-from ffscan._keyspace.selector import Terms
+from ffscan._keyspace.selector import WriteChecks
 from ffscan._keyspace.where import Where
 
 _SCRIPT = importlib.resources.files(__package__).joinpath("change.lua").read_bytes()
@@ -87,7 +87,7 @@ class Sender:
     write: Write
     type: str | None
     where: Where
-    terms: Terms
+    terms: WriteChecks
 
     async def send(self, keys: list[bytes], *, to_one_node: bool) -> list[Any]:
         """`to_one_node` is quick if the keys lie on one, as those of a page do."""

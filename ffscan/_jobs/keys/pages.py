@@ -8,7 +8,7 @@ from ffscan import _checks
 from ffscan._io.client import Client
 from ffscan._keyspace.selector import open_selector
 from ffscan._keyspace.start import Resume, saved_state, starting_state
-from ffscan._keyspace.walk import Walk, open_walk
+from ffscan._keyspace.walk import KeyWalk, open_walk
 from ffscan._keyspace.where import Where, check_where
 from ffscan._scan.driver import Page, open_scan, take_step
 from ffscan._scan.options import Options, Tuning
@@ -88,7 +88,7 @@ async def _open_selected(
 
 
 class _Selected:
-    def __init__(self, walk: Walk) -> None:
+    def __init__(self, walk: KeyWalk) -> None:
         self._walk = walk
 
     def __aiter__(self) -> Self:

@@ -11,7 +11,7 @@ from ffscan._jobs.stats.tally import Tally
 from ffscan._keyspace.facts import Column
 from ffscan._keyspace.selector import open_selector
 from ffscan._keyspace.start import Resume, starting_state
-from ffscan._keyspace.walk import Walk, open_walk
+from ffscan._keyspace.walk import KeyWalk, open_walk
 from ffscan._keyspace.where import Where, check_where
 from ffscan._scan.options import Options
 from ffscan.state import ScanState
@@ -77,7 +77,7 @@ class Census:
         self._where = where or Where()
         self._options = options
         self._top = top
-        self._begun: tuple[Walk, Tally] | None = None
+        self._begun: tuple[KeyWalk, Tally] | None = None
 
     async def run(self, client: Client, on_page: Callable[[Tally], None] = lambda _: None) -> None:
         async with open_selector(client, self._where) as selector:
