@@ -13,10 +13,11 @@ from ffscan._deadlines.units import misfiled_ranges
 from ffscan._errors import ServerError
 from ffscan._io.client import Client
 from ffscan._io.connection import Command
-from ffscan._io.replies import expect, parse_list, parse_score
+from ffscan._io.replies import parse_list, parse_score
 from ffscan._scan.members import scan_members
 from ffscan._text import printable
 from ffscan.state import ALL_SLOTS, key_slot
+from ffscan.state._replies import expect
 
 SCRIPT = importlib.resources.files(__package__).joinpath("lease.lua").read_bytes()
 

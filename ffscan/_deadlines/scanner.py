@@ -21,10 +21,10 @@ from ffscan._deadlines.workers import Workers
 from ffscan._errors import ConfigError, NodeError, ScanError, ServerError
 from ffscan._io.client import PATIENCE, Client, with_trio
 from ffscan._io.faults import LOST
-from ffscan._io.replies import raise_first_error
 from ffscan._runner.again import Again
 from ffscan._runner.context import ScanContext, check_interval
 from ffscan._runner.site import check_partitions
+from ffscan.state._replies import raise_first_error
 
 T = TypeVar("T")
 

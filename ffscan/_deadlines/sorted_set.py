@@ -10,8 +10,9 @@ from ffscan._errors import ServerError
 from ffscan._io.batch import Replies
 from ffscan._io.client import Client
 from ffscan._io.connection import Command
-from ffscan._io.replies import expect, parse_list, parse_score, parse_scored
+from ffscan._io.replies import parse_list, parse_score, parse_scored
 from ffscan._text import printable
+from ffscan.state._replies import expect
 
 _SEEKING_PAGE = 50
 """The fewest rows in a page that looks for the sweep's position."""

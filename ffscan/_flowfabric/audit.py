@@ -17,8 +17,8 @@ from ffscan._flowfabric.examine import Examiner
 from ffscan._flowfabric.layout import ALL_EXECUTIONS, Command, lane_index
 from ffscan._flowfabric.rules import Problem
 from ffscan._flowfabric.screening import QuickLook
-from ffscan._io.replies import parse_page
 from ffscan._tasks import Throttle, for_each
+from ffscan.state._replies import parse_page
 
 _PAGE_SIZE = 400
 _PAGES_PER_NODE = 4

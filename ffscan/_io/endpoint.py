@@ -13,7 +13,6 @@ from ffscan._errors import ConfigError
 from ffscan._io.credentials import Access, Credentials
 from ffscan._io.tls import tls_context
 from ffscan._io.url import SENTINEL_FORM, SENTINEL_OPTIONS, Url, decode, parse_options, split_url
-from ffscan._io.url import is_postgres as is_postgres
 
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?", re.A)
 

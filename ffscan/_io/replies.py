@@ -4,33 +4,7 @@ import functools
 import math
 from typing import Any
 
-from ffscan.state._node_replies import Peer, info_field
-from ffscan.state._replies import (
-    MalformedReplyError,
-    expect,
-    has_errors,
-    parse_keys,
-    parse_number,
-    parse_page,
-    raise_first_error,
-    transaction_outcome,
-)
-
-__all__ = [
-    "MalformedReplyError",
-    "Peer",
-    "expect",
-    "has_errors",
-    "info_field",
-    "parse_keys",
-    "parse_list",
-    "parse_page",
-    "parse_score",
-    "parse_scored",
-    "parse_time",
-    "raise_first_error",
-    "transaction_outcome",
-]
+from ffscan.state._replies import MalformedReplyError, expect, parse_keys, parse_number
 
 
 def parse_list(reply: Any, length: int, node: str = "") -> list[Any]:

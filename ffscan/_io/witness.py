@@ -7,8 +7,6 @@ from ffscan._errors import ServerError
 from ffscan._io.connection import Command, Link
 from ffscan.state._witness import Witnessed, info_commands, witnessing
 
-__all__ = ["Witnessed", "witnessed"]
-
 
 def witnessed(
     link: Link,

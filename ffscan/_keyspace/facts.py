@@ -10,8 +10,8 @@ from ffscan._errors import AccessError, NodeError, ServerError
 from ffscan._io.client import Client, internals
 from ffscan._io.connection import Command
 from ffscan._io.lookup import look_up
-from ffscan._io.replies import MalformedReplyError
 from ffscan._tasks import for_each
+from ffscan.state._replies import MalformedReplyError
 
 Column = Literal["type", "ttl", "bytes", "idle"]
 

@@ -10,10 +10,10 @@ from ffscan._errors import AccessError, NodeError, ServerError
 from ffscan._io import faults
 from ffscan._io.client import Client, internals
 from ffscan._io.connection import Command
-from ffscan._io.replies import expect, parse_page
 from ffscan._io.touching import leaving_idle_times
 from ffscan._keyspace.facts import PROBE_KEY, Facts, read_facts
 from ffscan._tasks import back_off
+from ffscan.state._replies import expect, parse_page
 
 _HASHES_AT_ONCE = 200
 _FIRST_FIELDS = 5

@@ -12,7 +12,6 @@ from ffscan._io.client import Client, internals
 from ffscan._io.connection import Command
 from ffscan._io.faults import Redirect
 from ffscan._io.nodes import Nodes
-from ffscan._io.replies import expect
 from ffscan._keyspace import idle_rule
 from ffscan._keyspace.idle_rule import Span
 from ffscan._keyspace.vitals import Vitals
@@ -20,6 +19,7 @@ from ffscan._tasks import back_off, for_each
 from ffscan._text import log
 from ffscan._units import format_duration
 from ffscan.state import Node, SlotSet, key_slot
+from ffscan.state._replies import expect
 
 _TRIES = 8
 """How often a server is asked before it counts as silent. That takes about a second."""

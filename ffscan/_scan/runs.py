@@ -5,13 +5,14 @@ from collections.abc import Callable
 import attrs
 
 from ffscan._io.connection import Command, Link
-from ffscan._io.witness import Witnessed, witnessed
+from ffscan._io.witness import witnessed
 from ffscan._scan.sizing import Sizer
 from ffscan.state import Node, PageScanned, ScanPage
 from ffscan.state._budget import USUAL_BYTES
 from ffscan.state._pages import page_of
 from ffscan.state._passes import sequel
 from ffscan.state._rule import nothing_happened
+from ffscan.state._witness import Witnessed
 
 _BYTES_IN_A_RUN = 4 * USUAL_BYTES
 """A run ends with the page that takes it past this size."""

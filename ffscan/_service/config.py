@@ -12,7 +12,8 @@ from ffscan._errors import ConfigError
 from ffscan._flowfabric.reconciler import IndexReconciler
 from ffscan._flowfabric.suspensions import SuspensionTimeoutScanner
 from ffscan._io.credentials import Access, CredentialProvider
-from ffscan._io.endpoint import Endpoint, is_postgres, parse_endpoint
+from ffscan._io.endpoint import Endpoint, parse_endpoint
+from ffscan._io.url import is_postgres
 from ffscan._runner.context import Scanner, check_interval
 from ffscan._runner.results import Report
 from ffscan._runner.site import check_partitions

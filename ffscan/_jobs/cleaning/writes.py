@@ -17,11 +17,11 @@ from ffscan._errors import ServerError
 from ffscan._io import faults
 from ffscan._io.client import Client, internals
 from ffscan._io.connection import Command, pack
-from ffscan._io.replies import has_errors
 from ffscan._io.touching import leaving_idle_times
 from ffscan._keyspace.facts import Column, Facts
 from ffscan._keyspace.selector import WriteChecks
 from ffscan._keyspace.where import Where
+from ffscan.state._replies import has_errors
 
 _SCRIPT = importlib.resources.files(__package__).joinpath("change.lua").read_bytes()
 CHANGE_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
