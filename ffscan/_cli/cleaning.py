@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +18,18 @@ from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
 from ffscan._errors import ConfigError, Error, TokenError, describe
 from ffscan._io.client import internals, open_client
-from ffscan._io.endpoint import Endpoint, parse_endpoint
+from ffscan._io.endpoint import Endpoint
 from ffscan._jobs.cleaning.job import Changes, Cleaning, takes_every_key
 from ffscan._jobs.cleaning.writes import Delete, Expire, Write
 from ffscan._keyspace.primaries import Surroundings
 from ffscan._keyspace.start import require_same
 from ffscan._keyspace.where import Where
 from ffscan._scan.options import Options
-from ffscan._service.url import require_url
 from ffscan._tasks import background
 from ffscan._text import plural
 from ffscan.state import ScanState
 
-_COMMON_FLAGS: list[Callable[[Any], Any]] = [
+_common_flags = options.all_of(
     options.selection,
     click.option("--yes", is_flag=True, help="Do it. Without this, it is a preview."),
     click.option("--all", "all_keys", is_flag=True, help="Allow a selection of every key."),
@@ -43,25 +41,12 @@ _COMMON_FLAGS: list[Callable[[Any], Any]] = [
         help="Change at most N keys, in all runs from one checkpoint together.",
     ),
     click.option("--keys-per-second", type=float, metavar="N", help="At most N in any second."),
-    click.option(
-        "--checkpoint",
-        type=options.PATH,
-        metavar="FILE",
-        help="Keep progress here, and go on from it.",
-    ),
+    options.checkpoint,
     options.shard,
-    click.option(
-        "--format", "style", type=click.Choice(["lines", "nul", "jsonl"], False), default="lines"
-    ),
+    options.key_format,
     options.tuning,
-    options.connection,
-]
-
-
-def _common_flags(command: Callable[..., Status]) -> Callable[..., Status]:
-    for flag in reversed(_COMMON_FLAGS):
-        command = flag(command)
-    return command
+    options.endpoint,
+)
 
 
 class _Strict(click.Command):
@@ -97,9 +82,7 @@ def expire(ttl: float, jitter: float | None, **flags: Any) -> Status:
 def _clean(
     write: Write,
     *,
-    url: str | None,
-    password_file: str | None,
-    address_map: dict[str, str] | None,
+    endpoint: Endpoint,
     match: str | None,
     type: str | None,
     where: Where,
@@ -115,9 +98,6 @@ def _clean(
 ) -> Status:
     if checkpoint:
         click.get_current_context().with_resource(claim(checkpoint))
-    endpoint = parse_endpoint(
-        require_url(url), password_file=password_file, address_map=address_map
-    )
     start = ScanState.start(match=match, type=type, shard=shard)
     if takes_every_key(start.filter, where) and not all_keys:
         raise ConfigError(

@@ -10,9 +10,10 @@ import attrs
 import click
 
 from ffscan._io.client import PATIENCE
+from ffscan._io.endpoint import parse_endpoint
 from ffscan._keyspace.where import Where
 from ffscan._service import values
-from ffscan._service.url import URL_VARIABLE
+from ffscan._service.url import URL_VARIABLE, require_url
 from ffscan._units import parse_duration, parse_size
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -73,6 +74,18 @@ def _gathering_where(command: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _gathering_endpoint(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Hand the command one `endpoint` in place of the URL and the flags that go with it."""
+
+    @functools.wraps(command)
+    def call(url: str | None, password_file: Any, address_map: Any, **flags: Any) -> Any:
+        url = require_url(url)
+        endpoint = parse_endpoint(url, password_file=password_file, address_map=address_map)
+        return command(endpoint=endpoint, **flags)
+
+    return call
+
+
 def _address_map(
     _: click.Context, __: click.Parameter, pairs: tuple[str, ...]
 ) -> dict[str, str] | None:
@@ -81,7 +94,7 @@ def _address_map(
     return dict(pair.split("=", 1) for pair in pairs) or None
 
 
-def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+def all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -90,7 +103,7 @@ def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
-connection = _all_of(
+connection = all_of(
     click.argument("url", required=False, envvar=URL_VARIABLE),
     click.option("--password-file", metavar="FILE", help="Read the password from here."),
     click.option(
@@ -103,7 +116,10 @@ connection = _all_of(
     ),
 )
 
-selection = _all_of(
+endpoint = all_of(connection, _gathering_endpoint)
+"""Gives a command `endpoint`. One that also reads a config file takes `connection` instead."""
+
+selection = all_of(
     click.option("--match", metavar="PATTERN", help="Only keys that match this glob."),
     click.option("--type", type=TEXT, help="Only keys of this type."),
     click.option("--no-ttl", is_flag=True, help="Only keys that never expire."),
@@ -116,12 +132,25 @@ selection = _all_of(
 )
 """Gives a command `match`, `type` and `where`."""
 
-shard = _all_of(
+checkpoint = all_of(
+    click.option(
+        "--checkpoint", type=PATH, metavar="FILE", help="Keep progress here, and go on from it."
+    )
+)
+
+key_format = all_of(
+    click.option(
+        "--format", "style", type=click.Choice(["lines", "nul", "jsonl"], False), default="lines"
+    )
+)
+"""Gives a command `style`."""
+
+shard = all_of(
     click.option("--shard", type=SHARD, help="Only share I of N of the slots, counted from 0.")
 )
 """Gives a command `shard`: a pair, or None."""
 
-tuning = _all_of(
+tuning = all_of(
     click.option("--count", type=int, help="SCAN's COUNT."),
     click.option("--rate", type=float, help="At most so many SCAN calls per second on each node."),
     click.option(
@@ -137,7 +166,7 @@ tuning = _all_of(
 )
 """Gives a command keyword arguments for the scan's `Options`."""
 
-flowfabric = _all_of(
+flowfabric = all_of(
     click.option("--namespace", type=TEXT, metavar="N", help="Only executions in this namespace."),
     click.option("--instance-tag", type=TEXT, metavar="K=V", help="Only executions with this tag."),
     click.option("--partitions", type=int, help="Their count, if the deployment does not say."),

@@ -18,7 +18,7 @@ from ffscan._cli.status import Status
 from ffscan._cli.stdout import OutputError, Stdout
 from ffscan._errors import ScanError, describe
 from ffscan._io.client import open_client
-from ffscan._io.endpoint import Endpoint, parse_endpoint
+from ffscan._io.endpoint import Endpoint
 from ffscan._keyspace.facts import Column
 from ffscan._keyspace.primaries import Primaries
 from ffscan._keyspace.selector import Selector, open_selector
@@ -26,7 +26,6 @@ from ffscan._keyspace.start import require_same
 from ffscan._keyspace.walk import open_walk
 from ffscan._keyspace.where import Where
 from ffscan._scan.options import Options
-from ffscan._service.url import require_url
 from ffscan._tasks import background
 from ffscan._text import plural, suggest
 from ffscan.state import ScanState
@@ -52,19 +51,13 @@ def _columns(_: click.Context, __: click.Parameter, lists: tuple[str, ...]) -> l
     help="Add some of these to each record.",
 )
 @options.shard
-@click.option(
-    "--checkpoint", type=options.PATH, metavar="FILE", help="Keep progress here, and go on from it."
-)
-@click.option(
-    "--format", "style", type=click.Choice(["lines", "nul", "jsonl"], False), default="lines"
-)
+@options.checkpoint
+@options.key_format
 @click.option("--read-from", type=click.Choice(["primary", "replica"], False), default="primary")
 @options.tuning
-@options.connection
+@options.endpoint
 def scan(
-    url: str | None,
-    password_file: str | None,
-    address_map: dict[str, str] | None,
+    endpoint: Endpoint,
     match: str | None,
     type: str | None,
     where: Where,
@@ -77,9 +70,6 @@ def scan(
     """Print every selected key of a server or a cluster, at least once."""
     if checkpoint:
         click.get_current_context().with_resource(claim(checkpoint))
-    endpoint = parse_endpoint(
-        require_url(url), password_file=password_file, address_map=address_map
-    )
     start = ScanState.start(match=match, type=type, shard=shard)
     export = _Export(start, where, columns, style, checkpoint)
     try:

@@ -18,13 +18,12 @@ from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
 from ffscan._errors import Error, describe
 from ffscan._io.client import open_client
-from ffscan._io.endpoint import parse_endpoint
+from ffscan._io.endpoint import Endpoint
 from ffscan._jobs.stats.census import TOP, Census
 from ffscan._jobs.stats.result import KeyStats
 from ffscan._jobs.stats.tally import Tally
 from ffscan._keyspace.where import Where
 from ffscan._scan.options import Options
-from ffscan._service.url import require_url
 from ffscan._text import plural
 from ffscan.state import ScanState
 
@@ -42,11 +41,9 @@ from ffscan.state import ScanState
 @click.option("--format", "style", type=click.Choice(["table", "json"], False), default="table")
 @options.shard
 @options.tuning
-@options.connection
+@options.endpoint
 def stats(
-    url: str | None,
-    password_file: str | None,
-    address_map: dict[str, str] | None,
+    endpoint: Endpoint,
     match: str | None,
     type: str | None,
     where: Where,
@@ -56,9 +53,6 @@ def stats(
     **tuning: Any,
 ) -> Status:
     """Show what fills a server or a cluster: key families, big keys, expiries and balance."""
-    endpoint = parse_endpoint(
-        require_url(url), password_file=password_file, address_map=address_map
-    )
     tuned = Options(**tuning)
     census = Census(ScanState.start(match=match, type=type, shard=shard), where, tuned, top)
     out = Stdout()

@@ -12,9 +12,8 @@ from ffscan._deadlines.scanner import DeadlineScanner
 from ffscan._errors import ConfigError
 from ffscan._io.credentials import PASSWORD_VARIABLE
 from ffscan._io.endpoint import Endpoint, parse_endpoint
-from ffscan._service.config_file import ConfigFile
-from ffscan._service.settings import _has_password
-from ffscan._service.url import URL_VARIABLE, require_url
+from ffscan._service.config_file import ConfigFile, no_handler
+from ffscan._service.url import URL_VARIABLE, has_password, require_url
 from ffscan._text import printable, suggest
 
 
@@ -47,20 +46,6 @@ class Target:
         return printable(f"{self.scanner.key}{partitions} in {place}")
 
 
-def no_handler(_ctx: object, _item: object) -> None:
-    """Stands in for the handler, whose module an operator's machine may not have."""
-    raise AssertionError("ffscan timers runs no handler")
-
-
-class _WithoutImports(ConfigFile):
-    """Builds only the scanners of the kind `deadline`, and imports nothing that the file names."""
-
-    def _scanner(self, table: dict[str, Any], index: int) -> Any:
-        if str(table.get("kind")).strip().lower() != "deadline":
-            return None
-        return super()._scanner({**table, "handler": f"{__name__}:no_handler"}, index)
-
-
 def find_target(
     *,
     url: str | None,
@@ -87,7 +72,7 @@ def find_target(
     if config is not None:
         if key is not None or unit or partitions is not None:
             raise click.UsageError("--config gives the key, unit and partitions; drop their flags")
-        settings = _WithoutImports(config).settings()
+        settings = ConfigFile(config).timer_settings()
         scanner = _choose([each for each in settings.get("scanners", ()) if each], name)
         scanner = attrs.evolve(scanner, partitions=scanner.partitions or settings.get("partitions"))
     elif key is None or unit is None or name is not None:
@@ -101,7 +86,7 @@ def find_target(
         raise ConfigError(f"the key contains {{partition}}; {cure}")
     scanner = attrs.evolve(scanner, allow_eviction=allow_eviction or scanner.allow_eviction)
 
-    if not (_has_password({"url": url}) or os.environ.get(PASSWORD_VARIABLE)):
+    if not (has_password(url) or os.environ.get(PASSWORD_VARIABLE)):
         password_file = password_file or settings.get("password_file")
     endpoint = parse_endpoint(
         require_url(url or settings.get("url")),

@@ -1,6 +1,5 @@
 """Reading settings from a TOML file. Files outlive releases: keys may be added, never changed."""
 
-import codecs
 import difflib
 import inspect
 import os
@@ -22,7 +21,7 @@ from ffscan._service import values
 from ffscan._service.toml_limits import why_too_costly
 from ffscan._text import printable, suggest
 
-MAX_BYTES = 256 * 1024
+MAX_LENGTH = 256 * 1024
 MAX_SCANNERS = 100
 
 _TOP_KEYS: dict[str, values.Parser] = {
@@ -92,6 +91,13 @@ _SCANNER_KEYS: dict[str, values.Parser] = {
 }
 """Every argument of every built-in scanner."""
 
+_Builder = Callable[[dict[str, Any], int], Any]
+
+
+def no_handler(_ctx: object, _item: object) -> None:
+    """Stands in for a handler, whose module an operator's machine may not have."""
+    raise AssertionError("this scanner was made only to reach its timers")
+
 
 class ConfigFile:
     """One config file. It keeps its text, so that an error can name the line.
@@ -108,21 +114,24 @@ class ConfigFile:
             )
         self._path = Path(path)
         try:
-            with self._path.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
+            with self._path.open(encoding="utf-8-sig") as file:
+                self._text = file.read(MAX_LENGTH + 1)
         except OSError as error:
             raise self._error(f"cannot be read ({error.strerror}); check the path") from None
-        if len(data) > MAX_BYTES:
-            raise self._error(f"is larger than {MAX_BYTES // 1024} KiB; is it the right file?")
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
         except UnicodeDecodeError:
             raise self._error("is not UTF-8; save it in that encoding") from None
-        self._text = re.sub(r"\r\n?", "\n", text)
+        if len(self._text) > MAX_LENGTH:
+            raise self._error(f"is larger than {MAX_LENGTH // 1024} KiB; is it the right file?")
 
     def settings(self) -> dict[str, Any]:
         """The settings in the file, with its scanners built."""
+        return self._settings(self._scanner)
+
+    def timer_settings(self) -> dict[str, Any]:
+        """`settings` without importing anything. Any but a deadline scanner stands as None."""
+        return self._settings(self._timers)
+
+    def _settings(self, build: _Builder) -> dict[str, Any]:
         if problem := why_too_costly(self._text):
             raise self._error(problem)
         try:
@@ -138,7 +147,7 @@ class ConfigFile:
         if "password_file" in settings:
             settings["password_file"] = self._path.parent / settings["password_file"]
         if "scanners" in settings:
-            settings["scanners"] = self._scanners(settings["scanners"])
+            settings["scanners"] = self._scanners(settings["scanners"], build)
         return settings
 
     def wrong_value(self, key: str, error: ConfigError) -> ConfigError:
@@ -151,7 +160,7 @@ class ConfigFile:
             if difflib.get_close_matches(key, [*_TOP_KEYS, *_SCANNER_KEYS], cutoff=0.85):
                 raise self._error(f"has {key} in [address_map]; put it above that table", None, key)
 
-    def _scanners(self, tables: object) -> list[Any]:
+    def _scanners(self, tables: object, build: _Builder) -> list[Any]:
         if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
             raise self._error("must begin each scanner with [[scanners]], in double brackets")
         if len(tables) > MAX_SCANNERS:
@@ -160,7 +169,12 @@ class ConfigFile:
         folder = str(self._path.resolve().parent)
         if folder not in sys.path:
             sys.path.append(folder)
-        return [self._scanner(table, index) for index, table in enumerate(tables)]
+        return [build(table, index) for index, table in enumerate(tables)]
+
+    def _timers(self, table: dict[str, Any], index: int) -> Any:
+        if str(table.get("kind")).strip().lower() != "deadline":
+            return None
+        return self._scanner({**table, "handler": f"{__name__}:no_handler"}, index)
 
     def _scanner(self, table: dict[str, Any], index: int) -> Any:
         if "kind" not in table:

@@ -1,7 +1,6 @@
 """Putting settings together: arguments beat the environment, which beats the file."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from ffscan._errors import ConfigError
 from ffscan._io.credentials import PASSWORD_VARIABLE
 from ffscan._service.config import Config, scanners_of
 from ffscan._service.config_file import ConfigFile
-from ffscan._service.url import URL_VARIABLE, require_url
+from ffscan._service.url import URL_VARIABLE, has_password, require_url
 
 _COMMAND_SETTINGS = "event_loop", "log_format", "metrics_host", "metrics_port"
 _TENANT_SETTINGS = "namespace", "instance_tag"
@@ -80,8 +79,7 @@ def _combine(
 
 def _has_password(settings: Mapping[str, Any]) -> bool:
     """Whether they give a password, by itself or in their URL."""
-    in_url = re.search(r"://[^@]*:[^@]+@|[?&]password=", str(settings.get("url")))
-    return "password" in settings or bool(in_url)
+    return "password" in settings or has_password(settings.get("url"))
 
 
 def _take(settings: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

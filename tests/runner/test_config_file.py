@@ -59,7 +59,6 @@ def load(tmp_path):
     [
         FILE,
         FILE.encode("utf-8-sig"),
-        FILE.encode("utf-16"),
         FILE.replace("\n", "\r\n"),
         FILE.replace('= "', '= " ').replace('"\n', ' " \n'),
         FILE.replace("script", "Script")
@@ -67,10 +66,15 @@ def load(tmp_path):
         .replace("index_rec", "INDEX_REC"),
         FILE.replace("true", '"TRUE"').replace("= 8", '= "8"').replace("= 45", '= "0.75m"'),
     ],
-    ids=["clean", "bom", "utf-16", "crlf", "spaces", "case", "quoted"],
+    ids=["clean", "bom", "crlf", "spaces", "case", "quoted"],
 )
 def test_files_as_people_save_them_give_the_same_config(load, text):
     assert load(text) == EXPECTED
+
+
+def test_a_file_in_utf_16_is_refused_with_the_cure(load):
+    with pytest.raises(ffscan.ConfigError, match="is not UTF-8; save it in that encoding"):
+        load(FILE.encode("utf-16"))
 
 
 def test_arguments_beat_the_environment_which_beats_the_file(load, monkeypatch, tmp_path):
