@@ -32,8 +32,10 @@ _HOMES = {
     "_keyspace.where": ("Where",),
     "_jobs.stats.census": ("key_stats",),
     "_jobs.stats.result": ("KeyStats",),
-    "_runner.results": ("Finding", "Planned", "Report", "ScanResult", "Stuck", "Summary"),
-    "_runner.site": ("Partitioning", "Site"),
+    "_runner.results": ("Planned", "Report", "ScanResult", "Stuck", "Summary"),
+    "_runner.site": ("Partitioning",),
+    "_flowfabric.site": ("Site",),
+    "_findings": ("Finding",),
     "_jobs.keys.blocking": ("scan_keys", "scan_pages"),
     "_scan.driver": ("Page",),
     "_jobs.keys.pages": ("scan", "scan_step"),
@@ -119,7 +121,9 @@ if TYPE_CHECKING:
         TokenError,
         UncoveredSlotsError,
     )
+    from ffscan._findings import Finding
     from ffscan._flowfabric.reconciler import IndexReconciler
+    from ffscan._flowfabric.site import Site
     from ffscan._flowfabric.suspensions import SuspensionTimeoutScanner
     from ffscan._io.batch import Replies
     from ffscan._io.client import Client, connect
@@ -134,8 +138,8 @@ if TYPE_CHECKING:
     from ffscan._keyspace.where import Where
     from ffscan._runner.again import Again
     from ffscan._runner.context import ScanContext, Scanner
-    from ffscan._runner.results import Finding, Planned, Report, ScanResult, Stuck, Summary
-    from ffscan._runner.site import Partitioning, Site
+    from ffscan._runner.results import Planned, Report, ScanResult, Stuck, Summary
+    from ffscan._runner.site import Partitioning
     from ffscan._scan.driver import Page
     from ffscan._scan.members import MemberPage, scan_members
     from ffscan._service.config import Config

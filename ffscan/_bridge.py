@@ -82,17 +82,17 @@ class Bridge:
     def start(self, work: Callable[[], Awaitable[T]]) -> "Crossing[T]":
         """Run `work` as a Trio task. Raises `Error` once the bridge is closed."""
         self.owner.require()
-        errand = Crossing(self, work)
+        crossing = Crossing(self, work)
         with self._closing:
             if self._is_closed:
                 raise client_closed()
-            self.soon(self._nursery.start_soon, errand.run)
-        return errand
+            self.soon(self._nursery.start_soon, crossing.run)
+        return crossing
 
     def hold_open(
         self, make: Callable[[], contextlib.AbstractAsyncContextManager[T]]
     ) -> "tuple[Future[T], Crossing[None]]":
-        """Enter `make()` on Trio. Returns what it gives, and the errand to cancel to leave it."""
+        """Enter `make()` on Trio. Returns what it gives, and the crossing to cancel to leave it."""
         entered = Future[T]()
 
         async def hold() -> None:

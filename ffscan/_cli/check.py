@@ -13,8 +13,9 @@ from ffscan._cli.signals import run_until_signal
 from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
 from ffscan._cli.summary import failure_lines, planned_lines, status_of
+from ffscan._findings import Finding
 from ffscan._flowfabric.reconciler import IndexReconciler
-from ffscan._runner.results import Finding, Report
+from ffscan._runner.results import Report
 from ffscan._service.config import Config
 from ffscan._service.run import run_with_progress
 from ffscan._service.url import require_url

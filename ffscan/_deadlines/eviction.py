@@ -3,8 +3,9 @@
 import re
 
 from ffscan._errors import AccessError, NodeError
+from ffscan._findings import Finding
 from ffscan._runner.context import ScanContext
-from ffscan._runner.results import Finding, ScanResult
+from ffscan._runner.results import ScanResult
 
 ASK = ("INFO", "memory")
 

@@ -7,12 +7,13 @@ from typing import Any
 import attrs
 
 from ffscan._errors import Error, NodeError
+from ffscan._findings import Finding
 from ffscan._flowfabric import rules
 from ffscan._flowfabric.layout import ALL_EXECUTIONS, Command, Keys
 from ffscan._flowfabric.rules import Core, Problem, Snapshot, Suspension
 from ffscan._flowfabric.tenancy import Tenant
 from ffscan._runner.context import ScanContext
-from ffscan._runner.results import Finding, Planned, ScanResult
+from ffscan._runner.results import Planned, ScanResult
 from ffscan._text import log, printable
 
 _SCRIPT = importlib.resources.files(__package__).joinpath("repair.lua").read_bytes()

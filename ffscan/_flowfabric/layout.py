@@ -11,8 +11,8 @@ import attrs
 from ffscan import _checks
 from ffscan._errors import AccessError, ConfigError, Error, NoDataError, NodeError, ServerError
 from ffscan._flowfabric.postgres import schema
+from ffscan._flowfabric.site import Site
 from ffscan._io.client import Client
-from ffscan._runner.site import Site
 from ffscan._tasks import open_nursery
 from ffscan._text import log, printable
 

@@ -9,16 +9,18 @@ import attrs
 
 from ffscan import _checks
 from ffscan._errors import ConfigError, Error, NodeError
+from ffscan._findings import Finding
 from ffscan._flowfabric.audit import Audit, AuditPosition
 from ffscan._flowfabric.examine import CycleState, Examiner
 from ffscan._flowfabric.layout import DEFAULT_LANE, LANES_KEY, WHOLE, Layout, find_layout
 from ffscan._flowfabric.requirements import require_scripts
 from ffscan._flowfabric.rules import LANE_KINDS
+from ffscan._flowfabric.site import Site
 from ffscan._flowfabric.tenancy import Tenancy, tenant_of
 from ffscan._jobs.keys.pages import scan
 from ffscan._runner.context import ScanContext
-from ffscan._runner.results import Finding, ScanResult
-from ffscan._runner.site import Partitioning, Site
+from ffscan._runner.results import ScanResult
+from ffscan._runner.site import Partitioning
 from ffscan._tasks import for_each
 from ffscan._text import log
 

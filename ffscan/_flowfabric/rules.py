@@ -90,7 +90,7 @@ class Wanted(NamedTuple):
 
 
 class Filing(NamedTuple):
-    """A `Wanted` for all executions that agree in `FIELDS_FOR_PLACE`. Each has its own score."""
+    """What is `Wanted` for executions that agree in `FIELDS_FOR_PLACE`. Each has its own score."""
 
     where: bytes
     score_of: Callable[[Core], float | None]

@@ -22,9 +22,10 @@ from ffscan._flowfabric.layout import (
     find_layout,
 )
 from ffscan._flowfabric.postgres.index import SuspensionRows
+from ffscan._flowfabric.site import Site
 from ffscan._flowfabric.tenancy import Tenancy, tenant_of
 from ffscan._runner.context import ScanContext
-from ffscan._runner.site import Partitioning, Site
+from ffscan._runner.site import Partitioning
 from ffscan._tasks import Throttle
 from ffscan.deadlines import GONE, Due, Entry, EntryResult, EntryStatus, SortedSet, Sweep, drain
 

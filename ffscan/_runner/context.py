@@ -14,10 +14,11 @@ import trio
 
 from ffscan import _checks
 from ffscan._errors import ConfigError
+from ffscan._findings import Finding
 from ffscan._io.client import Client
 from ffscan._runner.failures import as_failure
 from ffscan._runner.hosting import Handlers
-from ffscan._runner.results import Backlog, Finding, Planned, ScanResult, Stuck
+from ffscan._runner.results import Backlog, Planned, ScanResult, Stuck
 from ffscan._runner.shared import PartitionState, ScannerState
 from ffscan._runner.site import WHOLE
 

@@ -4,7 +4,8 @@ import collections
 from collections.abc import Iterable
 
 from ffscan._errors import AccessError, Error, NodeError, describe
-from ffscan._runner.results import Finding, Report, Stuck
+from ffscan._findings import about_finding
+from ffscan._runner.results import Report, Stuck
 from ffscan._runner.site import WHOLE
 from ffscan._text import log, plural, printable
 
@@ -42,7 +43,7 @@ class Journal:
     def _log_warnings(self, report: Report) -> None:
         name = report.scanner
         lines = [_about_stuck(item) for item in report.stuck]
-        lines += [_about_finding(finding) for finding in report.findings if not finding.repaired]
+        lines += [about_finding(finding) for finding in report.findings if not finding.repaired]
         warned = self._warned[name]
         news = [line for line in lines if line not in warned]
         if len(news) > _MAX_LINES:
@@ -101,11 +102,6 @@ def _about_outcome(name: str, count: int) -> str:
 
 def _about_stuck(item: Stuck) -> str:
     return f"{printable(item.member)} in partition {item.partition} is stuck: {item.error}"
-
-
-def _about_finding(finding: Finding) -> str:
-    parts = (f"{finding.kind}:", finding.execution_id, finding.key, finding.detail)
-    return " ".join(str(part) for part in parts if part)
 
 
 def _pairs(scanner: str, partitions: Iterable[int]) -> set[tuple[str, int]]:

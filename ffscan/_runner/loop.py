@@ -24,7 +24,7 @@ from ffscan._runner.shared import (
     Tick,
     UnreportedWork,
 )
-from ffscan._runner.site import WHOLE, Partitioning, Site
+from ffscan._runner.site import WHOLE, BaseSite, Partitioning
 from ffscan._runner.tasks import open_tasks
 from ffscan._tasks import background, open_nursery
 from ffscan._text import log
@@ -43,7 +43,7 @@ _LAST_REPORT = 0.2
 class RunSettings:
     """What all scanners of a run have in common."""
 
-    site: Site
+    site: BaseSite
     default_partitions: Callable[[], Awaitable[int]]
     """The count for a scanner without `find_partitioning`, when neither it nor the site has one."""
     cycles: int | None

@@ -7,6 +7,8 @@ from typing import Any
 
 import attrs
 
+from ffscan._findings import Finding
+
 
 def _counts(counts: Mapping[str, int]) -> Mapping[str, int]:
     """A read-only copy of the counts above 0, in which any other name reads as 0."""
@@ -23,22 +25,6 @@ def _read_only(mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
 
 def _restore(kind: type["ScanResult"], arguments: dict[str, Any]) -> "ScanResult":
     return kind(**arguments)
-
-
-@attrs.frozen(kw_only=True)
-class Finding:
-    """Something that is wrong with the data."""
-
-    kind: str
-    """The scanner's own name for this sort of problem."""
-    partition: int
-    execution_id: str | None = None
-    """The id of the record concerned, if there is one."""
-    key: str
-    """Where the problem lies."""
-    detail: str = ""
-    repaired: bool = False
-    """A finding that is not repaired keeps its report from being clean."""
 
 
 @attrs.frozen(kw_only=True)

@@ -9,9 +9,10 @@ from typing import Any
 import attrs
 import trio
 
+from ffscan._findings import Finding
 from ffscan._runner.hosting import Handlers
-from ffscan._runner.results import Backlog, Finding, Planned
-from ffscan._runner.site import WHOLE, Partitioning, Site
+from ffscan._runner.results import Backlog, Planned
+from ffscan._runner.site import WHOLE, BaseSite, Partitioning
 from ffscan._runner.tasks import Tasks
 
 
@@ -106,7 +107,7 @@ class UnreportedWork:
 class ScannerState:
     """What all partitions of one scanner have in common."""
 
-    site: Site
+    site: BaseSite
     partitioning: Partitioning
     tasks: Tasks
     handlers: Handlers

@@ -19,15 +19,13 @@ check_partitions = _checks.whole(1, MAX_PARTITIONS)
 
 
 @attrs.frozen(kw_only=True)
-class Site:
-    """What a scanner's `find_partitioning` is given: the server, and the settings of the run."""
+class BaseSite:
+    """The server and the settings of a run, as far as the runner uses them. See `ffscan.Site`."""
 
     _client: Client | None = attrs.field(default=None, repr=False)
     _database: "Database | None" = attrs.field(default=None, repr=False)
     partitions: int | None = None
     """`Config.partitions`: the count that the user gave, if any."""
-    tag_prefix: str | None = None
-    """`Config.tag_prefix`."""
     dry_run: bool = False
     shard: tuple[int, int] = (0, 1)
     """`Config.shard`: this process is number i of n."""

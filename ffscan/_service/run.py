@@ -8,13 +8,13 @@ import trio
 
 from ffscan._errors import ConfigError
 from ffscan._flowfabric.layout import default_partitions
+from ffscan._flowfabric.site import Site
 from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._keyspace.primaries import Primaries
 from ffscan._runner.hosting import Handlers
 from ffscan._runner.loop import RunSettings, run_all
 from ffscan._runner.results import Summary
-from ffscan._runner.site import Site
 from ffscan._service.config import Config, endpoint_of, scanners_of
 from ffscan._tasks import own_threads, require_trio
 from ffscan._text import log

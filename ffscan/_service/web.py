@@ -32,7 +32,7 @@ def serve(
 ) -> contextlib.ExitStack:
     """Start serving, until the result is closed."""
     try:
-        server = _Server(host, port)
+        server = _WebServer(host, port)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", "no host name")
         raise ConfigError(
@@ -77,7 +77,7 @@ class _Handler(WSGIRequestHandler):
         """Requests are no news."""
 
 
-class _Server(socketserver.ThreadingMixIn, WSGIServer):
+class _WebServer(socketserver.ThreadingMixIn, WSGIServer):
     daemon_threads = True
 
     def __init__(self, host: str, port: int) -> None:

@@ -12,7 +12,7 @@ from ffscan._bridge import Bridge
 from ffscan._io.client import Client as TrioClient
 from ffscan._runner import context
 from ffscan._runner.results import ScanResult
-from ffscan._runner.site import Site
+from ffscan._runner.site import BaseSite
 from ffscan.aio._client import Client
 from ffscan.aio._crossing import Home, on_trio
 
@@ -101,7 +101,7 @@ class _BridgedDatabase:
         return await on_trio(self.bridge, lambda: self.real.transact(steps, writes=writes))
 
 
-def site_for_asyncio(site: Site, bridge: Bridge) -> Site:
+def site_for_asyncio(site: BaseSite, bridge: Bridge) -> BaseSite:
     if site.backend == "redis":
         return attrs.evolve(site, client=Client(bridge, site.client))
     return attrs.evolve(site, database=cast("Database", _BridgedDatabase(bridge, site.database)))

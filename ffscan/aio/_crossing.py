@@ -90,12 +90,12 @@ async def on_trio(bridge: Bridge, work: Callable[[], Awaitable[T]]) -> T:
     if bridge.is_this_thread:  # A plain handler has come here through `trio.from_thread.run`.
         return await work()
     _refuse_trio()
-    errand = bridge.start(work)
+    crossing = bridge.start(work)
     try:
-        return await result_of(errand.result)
+        return await result_of(crossing.result)
     except asyncio.CancelledError:
-        errand.cancel()
-        await outlast(bridge, errand.result)
+        crossing.cancel()
+        await outlast(bridge, crossing.result)
         raise
 
 

@@ -9,7 +9,7 @@ import attrs
 from ffscan._bridge import Bridge
 from ffscan._runner import context
 from ffscan._runner.hosting import Handlers
-from ffscan._runner.site import Site
+from ffscan._runner.site import BaseSite
 from ffscan._service.config import Config, scanners_of
 from ffscan.aio._context import ScanContext, site_for_asyncio
 from ffscan.aio._crossing import Home
@@ -43,7 +43,7 @@ class Host:
     async def visit(self, scanner: context.Scanner, ctx: context.ScanContext) -> Any:
         return await self.call(scanner.scan_partition, self.context_for(ctx))
 
-    async def find_partitioning(self, find: Callable[[Site], object], site: Site) -> Any:
+    async def find_partitioning(self, find: Callable[[BaseSite], object], site: BaseSite) -> Any:
         return await self.call(find, site_for_asyncio(site, self._bridge))
 
 

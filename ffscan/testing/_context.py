@@ -15,7 +15,7 @@ from ffscan._runner.context import ScanContext
 from ffscan._runner.hosting import Handlers
 from ffscan._runner.results import Backlog, ScanResult, Stuck
 from ffscan._runner.shared import PartitionState, ScannerState
-from ffscan._runner.site import MAX_PARTITIONS, WHOLE, Partitioning, Site, check_partitions
+from ffscan._runner.site import MAX_PARTITIONS, WHOLE, BaseSite, Partitioning, check_partitions
 from ffscan._runner.tasks import open_tasks
 from ffscan.aio import _context as for_asyncio
 from ffscan.aio._client import far_side_of
@@ -138,7 +138,7 @@ async def _open(
 ) -> AsyncIterator[RecordingContext]:
     handlers = Handlers()
     async with handlers.open(), open_tasks(0, trio.Event()) as tasks:
-        site = Site(client=client, dry_run=dry_run)
+        site = BaseSite(client=client, dry_run=dry_run)
         scanner = ScannerState(site, partitioning, tasks, handlers, tick=1)
         try:
             yield RecordingContext(scanner, PartitionState(partition, cycle=1))

@@ -5,6 +5,7 @@ from typing import ClassVar
 import attrs
 
 from ffscan import _checks
+from ffscan._findings import Finding
 from ffscan._jobs.cleaning.job import Changes, Cleaning
 from ffscan._jobs.cleaning.writes import Delete, Expire, Write
 from ffscan._jobs.cycle import uncovered
@@ -12,8 +13,8 @@ from ffscan._jobs.dry_run import DryRun
 from ffscan._keyspace.pace import Pace
 from ffscan._keyspace.where import Where
 from ffscan._runner.context import ScanContext, check_interval
-from ffscan._runner.results import Finding, ScanResult
-from ffscan._runner.site import Partitioning, Site
+from ffscan._runner.results import ScanResult
+from ffscan._runner.site import BaseSite, Partitioning
 from ffscan._scan.options import Options
 from ffscan._text import plural
 from ffscan.state import ScanState
@@ -63,7 +64,7 @@ class _CleaningScanner:
             dry_run=dry_run,
         )
 
-    async def find_partitioning(self, site: Site) -> Partitioning:
+    async def find_partitioning(self, site: BaseSite) -> Partitioning:
         """One partition for each shard."""
         _, shards = site.shard
         return Partitioning(shards)
