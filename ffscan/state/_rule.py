@@ -111,15 +111,15 @@ def join_rounds(first: Topology, second: Topology) -> Topology:
 def disputed(survey: Topology) -> SlotSet:
     """The slots that cannot be read until the cluster settles.
 
-    Two primaries claim the slot; or one does, and a silent one is said to own it at a later epoch;
-    or a replica has a mark on it, and the primary behind that mark is silent.
+    A primary serves the slot, and another has a claim to it that is no older, whether that one is
+    healthy, cut off or silent. Or a replica has a mark on it, and the primary behind it is silent.
     """
-    seen = found = NO_SLOTS
+    found = NO_SLOTS
     for node in survey.nodes:
         if node.serving:
-            taken_over = SlotSet.union(s for epoch, s in survey.hearsay if epoch > node.epoch)
-            found |= node.owned & (seen | taken_over)
-            seen |= node.owned
+            others = [(each.epoch, each.owned) for each in survey.primaries if each is not node]
+            claims = (slots for epoch, slots in (*others, *survey.hearsay) if epoch >= node.epoch)
+            found |= node.owned & SlotSet.union(claims)
         elif node.follows is not None and node.follows not in survey.by_id:
             found |= node.marked
     return found
@@ -266,9 +266,13 @@ def vouching_for_absence(read: SlotsRead) -> set[str]:
 
 
 def standing(survey: Topology) -> tuple[Node, ...]:
-    """What a job keeps of a survey: each primary's reign and counts, and the slots it has alone."""
+    """What a job keeps of a survey: each primary's reign and counts, and the slots it has alone.
+
+    Of a primary that was silent, there is only its id.
+    """
     slots = alone(survey)
-    return tuple(
+    silent = tuple(Node(id=each.id, process="") for each in survey.absent if each.slots)
+    return silent + tuple(
         Node(
             id=node.id,
             process=node.process,
@@ -293,13 +297,16 @@ def still(before: Sequence[Node], after: Sequence[Node]) -> SlotSet:
 
 
 def same_primaries(before: Sequence[Node], after: Sequence[Node]) -> bool:
-    """Whether each is still the primary, and no other has become one. Then no write is lost."""
+    """Whether all were heard, each is still the primary, and no other has become one.
+
+    Then no write is lost.
+    """
 
     def reigns(nodes: Sequence[Node]) -> set[object]:
         # Where a node does not tell its stream, any new epoch may be a promotion.
         return {(node.process, node.stream or node.epoch) for node in nodes}
 
-    return reigns(before) == reigns(after)
+    return all(node.process for node in after) and reigns(before) == reigns(after)
 
 
 def unanswered(work: Work, after: Sequence[Node]) -> SlotSet:
@@ -325,21 +332,29 @@ def undone(work: Work, after: Sequence[Node]) -> SlotSet:
 def places(slot: SlotSet, survey: Topology) -> tuple[Node, ...]:
     """Where a key of this slot can be, in the order to ask. Empty while that is not known.
 
-    The owner comes first, since its key is the live one, and again last, since a key can come back.
+    The owner comes first, since its key is the live one. As in a listing, one node is asked in the
+    middle, and each of the others both before and after it.
     """
     owners = [node for node in survey.primaries if node.serving and node.owned & slot]
     if not owners or disputed(survey) & slot:
         return ()
     (owner,) = owners
     importers = [node for node in survey.primaries if node is not owner and node.importing & slot]
-    return (owner, *importers, owner) if importers else (owner,)
+    asked = (owner, *importers)
+    return asked + asked[:-1]
 
 
 def shows_absence(slot: SlotSet, before: Topology, after: Topology) -> bool:
     """Whether a key that none of its places had, between these two surveys, was nowhere."""
-    asked, due = places(slot, before), places(slot, after)
+
+    def on_its_way(survey: Topology) -> tuple[Node, ...]:
+        # While its slot is open, any primary can take the key and pass it on.
+        everybody = sorted(survey.primaries, key=lambda node: node.id) if slot & survey.open else ()
+        return (*places(slot, survey), *everybody)
+
+    earlier, later = on_its_way(before), on_its_way(after)
     return (
-        len(asked) == len(due)
+        len(earlier) == len(later)
         and not slot & (astray(before) | astray(after))
-        and all(map(nothing_passed, asked, due))
+        and all(map(nothing_passed, earlier, later))
     )
