@@ -88,11 +88,20 @@ def _is_printable(key: bytes) -> bool:
 
 
 def _as_json(key: bytes) -> bytes:
+    return to_json(json_field("key", key)).encode()
+
+
+def json_field(name: str, value: bytes) -> dict[str, str]:
+    """Bytes as text, or as base64 under another name if they are not UTF-8."""
     try:
-        record = {"key": key.decode()}
+        return {name: value.decode()}
     except UnicodeDecodeError:
-        record = {"key_base64": base64.b64encode(key).decode()}
-    return json.dumps(record).replace("\x7f", "\\u007f").encode()
+        return {f"{name}_base64": base64.b64encode(value).decode()}
+
+
+def to_json(record: object, indent: int | None = None) -> str:
+    """JSON without a control character. `json` escapes all of them but DEL."""
+    return json.dumps(record, indent=indent).replace("\x7f", "\\u007f")
 
 
 def assumptions(assumed: Iterable[str]) -> str:

@@ -1,7 +1,5 @@
 """`ffscan stats`: show what fills a server or a cluster."""
 
-import base64
-import json
 import time
 from typing import Any
 
@@ -9,7 +7,7 @@ import attrs
 import click
 import trio
 
-from ffscan._cli import options
+from ffscan._cli import formats, options
 from ffscan._cli.logs import say
 from ffscan._cli.progress import ProgressBar
 from ffscan._cli.signals import run_until_signal
@@ -93,17 +91,11 @@ def stats(
 
 def _as_json(result: KeyStats) -> str:
     record = attrs.asdict(result)
-    for each in record["biggest"]:
-        _encode(each, "key")
-    for each in record["slots"]:
-        _encode(each, "tag")
-    return json.dumps(record, indent=2).replace("\x7f", "\\u007f") + "\n"
-
-
-def _encode(record: dict[str, Any], field: str) -> None:
-    """Turn a field's bytes into text, or into base64 under another name if they are not UTF-8."""
-    if record[field] is not None:
-        try:
-            record[field] = record[field].decode()
-        except UnicodeDecodeError:
-            record[f"{field}_base64"] = base64.b64encode(record.pop(field)).decode()
+    for rows, name in ("biggest", "key"), ("slots", "tag"):
+        for row in record[rows]:
+            if row[name] is not None:
+                field = formats.json_field(name, row[name])
+                if name not in field:
+                    del row[name]
+                row.update(field)
+    return formats.to_json(record, indent=2) + "\n"

@@ -1,7 +1,6 @@
 """`ffscan timers`: the arguments of its four commands."""
 
 import datetime
-import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -14,25 +13,20 @@ from ffscan._cli.timers_actions import Actions
 from ffscan._cli.timers_target import Target, find_target
 from ffscan._io.client import PATIENCE, open_client
 
-
-def _on_timers(command: options.F) -> options.F:
-    """Gives a command the arguments of `find_target`."""
-    decorators = [
-        click.option(
-            "--key", type=options.TEXT, metavar="K", help="The sorted set, or a template."
-        ),
-        click.option(
-            "--unit",
-            type=click.Choice(["seconds", "milliseconds"], False),
-            help="What its scores count.",
-        ),
-        click.option("--partitions", type=int, help="How many keys {partition} stands for."),
-        click.option("--config", metavar="FILE", help="Take those three, and the URL, from here."),
-        click.option("--name", type=options.TEXT, metavar="N", help="Which scanner of that file."),
-        options.connection,
-        click.argument("members", nargs=-1, metavar="[MEMBER]..."),
-    ]
-    return functools.reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
+_on_timers = options.all_of(
+    click.option("--key", type=options.TEXT, metavar="K", help="The sorted set, or a template."),
+    click.option(
+        "--unit",
+        type=click.Choice(["seconds", "milliseconds"], False),
+        help="What its scores count.",
+    ),
+    click.option("--partitions", type=int, help="How many keys {partition} stands for."),
+    click.option("--config", metavar="FILE", help="Take those three, and the URL, from here."),
+    click.option("--name", type=options.TEXT, metavar="N", help="Which scanner of that file."),
+    options.connection,
+    click.argument("members", nargs=-1, metavar="[MEMBER]..."),
+)
+"""Gives a command the arguments of `find_target`."""
 
 
 def _moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime.datetime | None:

@@ -1,14 +1,13 @@
 """What `ffscan timers` prints: tables that cut no member short, and JSON."""
 
-import base64
 import datetime
-import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 
+from ffscan._cli.formats import json_field, to_json
 from ffscan._cli.timers_members import as_argument, for_shell
 from ffscan._deadlines.overview import STATES, Overview, State, Timer, earliest
 from ffscan._text import plural
@@ -126,7 +125,7 @@ def members_as_json(timers: Sequence[Timer], missing: Sequence[bytes], now_ms: i
 
 
 def _dump(document: dict[str, Any]) -> str:
-    return json.dumps(document, indent=2).replace("\x7f", "\\u007f") + "\n"
+    return to_json(document, indent=2) + "\n"
 
 
 def _record(timer: Timer) -> dict[str, Any]:
@@ -143,11 +142,7 @@ def _record(timer: Timer) -> dict[str, Any]:
 
 
 def _member(member: bytes) -> dict[str, str]:
-    try:
-        record = {"member": member.decode()}
-    except UnicodeDecodeError:
-        record = {"member_base64": base64.b64encode(member).decode()}
-    return {**record, "argument": as_argument(member)}
+    return {**json_field("member", member), "argument": as_argument(member)}
 
 
 def _time(ms: float) -> str | None:

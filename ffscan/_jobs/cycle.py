@@ -1,24 +1,15 @@
 """One cycle of a scanner that scans the keyspace, on a cluster that may be ill or rebuilt."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Callable
 
 import attrs
 
 from ffscan._errors import ScanError, TokenError, UncoveredSlotsError
 from ffscan._runner.context import ScanContext
+from ffscan._scan.driver import Page, open_scan
 from ffscan._scan.options import Options
 from ffscan._text import log
 from ffscan.state import ScanState, Slots
-
-
-class _HasState(Protocol):
-    @property
-    def state(self) -> ScanState: ...
-
-
-P = TypeVar("P", bound=_HasState)
 
 
 @attrs.frozen
@@ -32,8 +23,7 @@ async def scan_cycle(
     ctx: ScanContext,
     start: ScanState,
     options: Options,
-    open_pages: Callable[[ScanState, Options], AbstractAsyncContextManager[AsyncIterator[P]]],
-    handle: Callable[[P], Awaitable[object]],
+    handle: Callable[[Page], Awaitable[object]],
 ) -> None:
     """Scan from `start`, and `handle` each page. It returns only if all of that went well.
 
@@ -52,7 +42,7 @@ async def scan_cycle(
 
     async def scan_from(position: _Position) -> _Position:
         ctx.record(position=position)
-        async with open_pages(position.state, options) as pages:
+        async with open_scan(ctx.client, position.state, options) as pages:
             async for page in pages:
                 failure = position.failure
                 try:

@@ -1,6 +1,5 @@
 """A ready-made scanner that scans the whole keyspace on a schedule."""
 
-import functools
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -13,7 +12,7 @@ from ffscan._jobs.dry_run import DryRun
 from ffscan._runner.again import Again
 from ffscan._runner.context import ScanContext, check_interval
 from ffscan._runner.handlers import call_handler
-from ffscan._scan.driver import Page, open_scan
+from ffscan._scan.driver import Page
 from ffscan._scan.options import Options
 from ffscan.state import ScanState
 
@@ -70,7 +69,6 @@ class KeyspaceScanner:
             ctx,
             ScanState.start(match=self.match, type=self.type),
             Options(count=self.count, rate=self.rate),
-            functools.partial(open_scan, ctx.client),
             handle,
         )
 
