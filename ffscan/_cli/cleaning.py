@@ -17,7 +17,7 @@ from ffscan._cli.signals import run_until_signal
 from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
 from ffscan._errors import ConfigError, Error, TokenError, describe
-from ffscan._io.client import internals, open_client
+from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._jobs.cleaning.job import Changes, Cleaning, takes_every_key
 from ffscan._jobs.cleaning.writes import Delete, Expire, Write
@@ -177,7 +177,7 @@ class _Command:
         async with open_client(endpoint, job.options.patience) as client, background() as nursery:
             if self._checkpoint:
                 nursery.start_soon(self._checkpoint.keep_saving)
-            topology = internals(client).discovery.view.topology
+            topology = client.parts.discovery.view.topology
             state = with_work(self._so_far.state, self._fingerprint, topology)
             with self._bar:
                 done = await job.run(client, state, self._take)

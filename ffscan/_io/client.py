@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, Unpack
 
@@ -36,8 +35,8 @@ _NO_KEY = b""
 """What a command without a key is routed by, so that all of them go to the owner of slot 0."""
 
 
-class Internals(NamedTuple):
-    """The parts of a client that ffscan's own scan driver works with."""
+class ClientParts(NamedTuple):
+    """What a client is made of. The scan driver and the jobs reach single nodes through these."""
 
     nodes: Nodes
     discovery: Discovery
@@ -46,10 +45,6 @@ class Internals(NamedTuple):
     """For replicas, which neither a survey nor the sentinels need to have named."""
     carry: "Callable[[Callable[[Client], Awaitable[Any]]], Awaitable[Any]] | None" = None
     """If the client is for another event loop, what runs work on Trio with Trio's client."""
-
-
-_INTERNALS: "weakref.WeakKeyDictionary[Client, Internals]" = weakref.WeakKeyDictionary()
-"""Kept beside the clients, so that `internals` can reach what is no part of their public face."""
 
 
 class Client:
@@ -63,9 +58,9 @@ class Client:
     malformed or would block or change the connection, and `Error` once the client is closed.
     """
 
-    def __init__(self, parts: Internals) -> None:
-        _INTERNALS[self] = parts
-        self._nodes = parts.nodes
+    def __init__(self, parts: ClientParts) -> None:
+        self.parts = parts
+        """For ffscan's own use. What is in it may change in any release."""
         self._router = parts.router
         self._scripts = Scripts(parts.router, cluster=parts.nodes.cluster)
         self._warned_of_one_node: set[bytes] = set()
@@ -73,7 +68,7 @@ class Client:
     @property
     def is_cluster(self) -> bool:
         """Whether this is a cluster, and not a standalone server or a proxy."""
-        return self._nodes.cluster
+        return self.parts.nodes.cluster
 
     def node_for(self, key: bytes | str) -> str:
         """The address to which commands for `key` go at present. It asks no server."""
@@ -268,23 +263,17 @@ class Client:
             )
 
 
-def parts_of(client: object) -> Internals:
-    """The parts of a client. Raises `ConfigError` for anything that is no client."""
+def check_client(client: object) -> None:
+    """Raise `ConfigError` for anything that is no client, and `Error` for an inherited one."""
     if not isinstance(client, Client):
         raise ConfigError("client must come from ffscan.connect or from a scanner's context")
-    _INTERNALS[client].nodes.owner.require()
-    return _INTERNALS[client]
-
-
-def internals(client: object) -> Internals:
-    """`parts_of`, for code that works with them, and so has to be on the client's own Trio."""
-    require_trio()
-    return parts_of(client)
+    client.parts.nodes.owner.require()
 
 
 async def with_trio(client: Client, work: Callable[[Client], Awaitable[T]]) -> T:
     """Return `await work(client)` for work that needs Trio, on whichever loop `client` is for."""
-    carry = parts_of(client).carry
+    check_client(client)
+    carry = client.parts.carry
     return await (carry(work) if carry else work(client))
 
 
@@ -326,7 +315,7 @@ async def open_client(
         with contextlib.closing(
             Router(endpoint, transport, discovery, nursery, patience)
         ) as router:
-            yield Client(Internals(nodes, discovery, router, replicas))
+            yield Client(ClientParts(nodes, discovery, router, replicas))
 
 
 def _read_atomic_batch(replies: Sequence[Any], _node: str) -> Any:

@@ -12,7 +12,7 @@ import trio
 from ffscan._errors import NodeError, ServerError
 from ffscan._io import faults
 from ffscan._io.batch import Batch, Replies
-from ffscan._io.client import Client, internals
+from ffscan._io.client import Client
 from ffscan._io.connection import Command, pack
 from ffscan._io.router import Router
 from ffscan._tasks import back_off
@@ -60,7 +60,7 @@ async def read_fields(
     """
     head, tail = pack([("HMGET", b"", *fields)])[0].split(_EMPTY_WORD, 1)
     packed = [b"%b$%d\r\n%b\r\n%b" % (head, len(key), key, tail) for key in keys]
-    return await internals(client).router.send_to_slot(Batch(list(keys), packed))
+    return await client.parts.router.send_to_slot(Batch(list(keys), packed))
 
 
 async def _ask(router: Router, keys: Sequence[bytes], heads: list[bytes]) -> list[Any]:

@@ -36,7 +36,7 @@ _MEMORY = 30.0
 
 
 @attrs.define
-class _Sentinel:
+class _Informant:
     address: str
     connection: Connection
     busy_since: float | None = None
@@ -65,7 +65,7 @@ class Sentinels:
             has_answered=threading.Event(),
         )
         self._has_answered = their_own.has_answered
-        self._all = [_Sentinel(seed, transport(their_own, seed)) for seed in endpoint.seeds]
+        self._all = [_Informant(seed, transport(their_own, seed)) for seed in endpoint.seeds]
         self._news = trio.Event()
         self._latest = ""
         self._closed = False
@@ -134,7 +134,7 @@ class Sentinels:
                 each.busy_since = trio.current_time()
                 self._nursery.start_soon(self._ask, each, each.busy_since)
 
-    async def _ask(self, sentinel: _Sentinel, now: float) -> None:
+    async def _ask(self, sentinel: _Informant, now: float) -> None:
         try:
             sentinel.opinion = await sentinel.connection.converse(self._question)
         except Error as error:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import attrs
 
 from ffscan._errors import AccessError, NodeError, ServerError
-from ffscan._io.client import Client, internals
+from ffscan._io.client import Client
 from ffscan._io.connection import Command
 from ffscan._io.lookup import look_up
 from ffscan._tasks import for_each
@@ -82,7 +82,7 @@ async def read_facts(client: Client, keys: list[bytes], columns: Collection[Colu
         # Asked on both sides, so that a value which changes meanwhile is seen to be shared.
         asked[-1:] = ["idle"] * 3
         questions[-1:] = [_REFERENCES, _QUESTIONS["idle"], _REFERENCES]
-    answers = await look_up(internals(client).router, keys, questions)
+    answers = await look_up(client.parts.router, keys, questions)
     gone: set[int] = set()
     for column, values in zip(asked, answers, strict=True):
         _check(column, values)
@@ -122,7 +122,7 @@ async def unanswerable(client: Client, columns: Collection[Column]) -> dict[Colu
 
     A primary that does not answer is passed over. `read_facts` finds out about it later.
     """
-    parts = internals(client)
+    parts = client.parts
     asked = [column for column in _QUESTIONS if column in columns]
     questions = [(column, _QUESTIONS[column]) for column in asked]
     if "idle" in asked:

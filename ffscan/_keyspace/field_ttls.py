@@ -8,7 +8,7 @@ import trio
 
 from ffscan._errors import AccessError, NodeError, ServerError
 from ffscan._io import faults
-from ffscan._io.client import Client, internals
+from ffscan._io.client import Client
 from ffscan._io.connection import Command
 from ffscan._io.touching import leaving_idle_times
 from ffscan._keyspace.facts import PROBE_KEY, Facts, read_facts
@@ -26,7 +26,7 @@ async def has_field_ttls(client: Client, address: str) -> bool:
     """Whether a server has the feature. Raises `AccessError` if this user cannot look at fields."""
     commands = ("HPTTL", PROBE_KEY, "FIELDS", 1, ""), ("HSCAN", PROBE_KEY, 0), ("TYPE", PROBE_KEY)
     try:
-        replies = await internals(client).nodes.ask(address, *commands)
+        replies = await client.parts.nodes.ask(address, *commands)
     except NodeError:
         return True  # The job's own commands will meet the fault.
     if isinstance(replies[0], ServerError) and replies[0].code == "ERR":

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import trio
 
 from ffscan._errors import AccessError, NodeError, ServerError
-from ffscan._io.client import Client, internals
+from ffscan._io.client import Client
 from ffscan._io.connection import Command
 from ffscan._io.faults import Redirect
 from ffscan._io.nodes import Nodes
@@ -47,7 +47,7 @@ class IdleCheck:
     def __init__(self, client: Client, idle_for: float, trusted: Collection[str]) -> None:
         """`trusted` are the streams of the primaries whose history the user has vouched for."""
         self._client = client
-        self._parts = internals(client)
+        self._parts = client.parts
         self._idle_for = idle_for
         self._trusted = trusted
         self._passed_over: set[str] = set()

@@ -8,7 +8,7 @@ import trio
 
 from ffscan._errors import ServerError
 from ffscan._io import faults
-from ffscan._io.client import Client, internals
+from ffscan._io.client import Client
 from ffscan._keyspace.vitals import Vitals
 from ffscan._tasks import for_each
 from ffscan._text import plural
@@ -50,15 +50,24 @@ class Primaries:
     """The latest vitals of each primary."""
 
     def __init__(self, client: Client) -> None:
-        self._parts = internals(client)
+        self._parts = client.parts
         self.db = self._parts.nodes.endpoint.db
         self.latest: dict[str, Vitals] = {}
         """By address. A primary that refuses INFO has no fields, and a silent one is left out."""
         self.surroundings = Surroundings(db=self.db)
         self._evicted = 0
 
+    @property
+    def addresses(self) -> list[str]:
+        """Those of the latest survey, whether or not they have answered since."""
+        return [node.address for node in self._parts.discovery.view.topology.primaries]
+
+    def owners(self) -> list[str]:
+        """For each slot, the address that served it at the latest survey."""
+        return self._parts.discovery.view.owners()
+
     async def hear_all(self) -> None:
-        addresses = [node.address for node in self._parts.discovery.view.topology.primaries]
+        addresses = self.addresses
         await for_each(addresses, self.hear, at_once=_AT_ONCE)
         self.latest = {each: self.latest[each] for each in addresses if each in self.latest}
         self._sum_up()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 
 from ffscan._errors import AccessError, NodeError
-from ffscan._io.client import Client, internals
+from ffscan._io.client import Client, check_client
 from ffscan._keyspace.facts import (
     UNKNOWN_IDLE,
     Column,
@@ -22,7 +22,7 @@ from ffscan._keyspace.idle_rule import IDLE_CLOCK, why_no_idle_times
 from ffscan._keyspace.primaries import Primaries
 from ffscan._keyspace.where import Where, check_where, matching
 from ffscan._scan.notices import Notices
-from ffscan._tasks import background
+from ffscan._tasks import background, require_trio
 from ffscan._text import log
 from ffscan.state import ScanState, key_slot
 
@@ -60,8 +60,10 @@ async def open_selector(
     """
     where = Where() if where is None else where
     check_where("where", where)
+    require_trio()
+    check_client(client)
     with contextlib.suppress(NodeError):  # The job has the patience to wait for that.
-        await internals(client).discovery.survey()
+        await client.parts.discovery.survey()
     primaries = Primaries(client)
     await primaries.hear_all()
     trusted = set() if trusted is None else trusted

@@ -14,7 +14,6 @@ import trio
 
 from ffscan._errors import Error, NodeError, ScanError, ServerError, StallError, TokenError
 from ffscan._io import faults
-from ffscan._io.client import internals
 from ffscan._io.endpoint import Endpoint
 from ffscan._keyspace.facts import Column, Facts
 from ffscan._keyspace.selector import Selector
@@ -156,7 +155,7 @@ class KeyWalk:
     async def take_up(self, *, writes: bool) -> None:
         """Begin as a job, whose credit depends on its work."""
         saved, topology = self._saved, await self._survey()
-        place = _checksum_of(internals(self.selector.client).nodes.endpoint)
+        place = _checksum_of(self.selector.client.parts.nodes.endpoint)
         state = placed(take_up(saved, topology, writes=writes), saved, topology, place)
         assert state.work
         is_unbroken = not saved.origin or (saved.work and state.work.has_same_primaries)

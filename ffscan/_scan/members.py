@@ -8,7 +8,7 @@ import attrs
 import trio
 
 from ffscan._errors import ConfigError, Error, ScanError, ServerError, TokenError
-from ffscan._io.client import PATIENCE, Client, internals
+from ffscan._io.client import PATIENCE, Client
 from ffscan._io.connection import Command, Link
 from ffscan._io.touching import count_uses
 from ffscan._io.witness import witnessed
@@ -94,8 +94,8 @@ class _MemberPages:
     """The pages of a walk. Each is fetched when it is asked for."""
 
     def __init__(self, client: Client, state: MemberState, options: Options) -> None:
-        self._nodes = internals(client).nodes
         self._observer = Observer(client, KeyFilter(), options, Notices())
+        self._nodes = client.parts.nodes
         self._count = options.count or _DEFAULT_COUNT
         self._walk = Walk(state=state, patience=options.patience)
         self._one_at_a_time = trio.Lock()

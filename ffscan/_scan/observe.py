@@ -8,13 +8,13 @@ from typing import Any
 import trio
 
 from ffscan._errors import ServerError
-from ffscan._io.client import Client, internals
+from ffscan._io.client import Client, check_client
 from ffscan._io.errands import carry_out, run_errand
 from ffscan._scan.notices import Notices, unknown_type
 from ffscan._scan.options import Options
 from ffscan._scan.runs import Calm, Run
 from ffscan._scan.sizing import Sizer
-from ffscan._tasks import back_off
+from ffscan._tasks import back_off, require_trio
 from ffscan.state import (
     Failed,
     KeyFilter,
@@ -40,7 +40,7 @@ _LONGEST_RUN = 0.1
 
 async def survey(client: Client) -> Topology:
     """A whole survey, with the nodes that were absent. Raises `ServerError` if there is none."""
-    return (await internals(client).discovery.survey(whole=True)).topology
+    return (await client.parts.discovery.survey(whole=True)).topology
 
 
 class Observer:
@@ -49,10 +49,12 @@ class Observer:
     def __init__(
         self, client: Client, wanted: KeyFilter, options: Options, notices: Notices
     ) -> None:
+        require_trio()
+        check_client(client)
         self._client = client
-        self._nodes, self._discovery = internals(client).nodes, internals(client).discovery
-        internals(client).router.lender = self._nodes
-        self._gauge = internals(client).router.gauge
+        self._nodes, self._discovery = client.parts.nodes, client.parts.discovery
+        client.parts.router.lender = self._nodes
+        self._gauge = client.parts.router.gauge
         self._filter, self._options, self._notices = wanted, options, notices
         self._node_count = 1
         self._next_call: dict[str, float] = {}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, TypeVar, Unpack, cast
 
@@ -70,9 +69,9 @@ class Client(trio_client.Client):
     """`ffscan.Client` for asyncio. Get one from `ffscan.aio.connect` or a handler's `ctx`."""
 
     def __init__(self, bridge: Bridge, real: trio_client.Client) -> None:
-        parts = trio_client.parts_of(real)
-        super().__init__(parts._replace(carry=lambda work: on_trio(bridge, lambda: work(real))))
-        _FAR_SIDES[self] = bridge, real
+        parts = real.parts._replace(carry=lambda work: on_trio(bridge, lambda: work(real)))
+        super().__init__(parts)
+        self.far_side = bridge, real
 
     execute = must_be_awaited(bridged(trio_client.Client.execute))
     pipeline = must_be_awaited(bridged(trio_client.Client.pipeline))
@@ -81,13 +80,10 @@ class Client(trio_client.Client):
     eval_many = must_be_awaited(bridged(trio_client.Client.eval_many))
 
 
-_FAR_SIDES = weakref.WeakKeyDictionary[Client, tuple[Bridge, trio_client.Client]]()
-
-
 def far_side_of(client: object) -> tuple[Bridge, trio_client.Client]:
     if not isinstance(client, Client):
         raise ConfigError("client must come from ffscan.aio.connect or from a handler's context")
-    return _FAR_SIDES[client]
+    return client.far_side
 
 
 def connect(url: str, **access: Unpack[Access]) -> contextlib.AbstractAsyncContextManager[Client]:

@@ -8,7 +8,6 @@ import trio
 
 import ffscan
 from ffscan._io import faults, router
-from ffscan._io.client import internals
 from ffscan.state import key_slot
 from ffscan.state._replies import MalformedReplyError
 from tests.support import inline
@@ -126,4 +125,4 @@ def test_errors_are_pickled_and_copied_with_their_fields(error):
 
 async def test_an_exchange_of_no_commands_waits_for_nothing(server):
     async with ffscan.connect(server.url) as client:
-        assert await internals(client).nodes.ask(server.address) == []
+        assert await client.parts.nodes.ask(server.address) == []

@@ -7,7 +7,6 @@ import pytest
 
 import ffscan
 from ffscan._demo.executions import PAST, Execution, config_hash, storing
-from ffscan._io.client import internals
 from ffscan.state import key_slot
 from tests.io.test_acl import GRANTS, user
 from tests.support.running import cli, run
@@ -60,7 +59,7 @@ def test_the_cluster_grants_make_up_for_a_denial_of_all_that_is_dangerous(old):
 
 async def test_the_witness_names_the_process(old):
     async with ffscan.connect(old.url) as client:
-        said = await internals(client).nodes.witnessed(old.primaries[0].address)
+        said = await client.parts.nodes.witnessed(old.primaries[0].address)
     assert said.witness.process == old.primaries[0].info("server", "run_id")
 
 
@@ -71,8 +70,8 @@ async def test_the_witness_counts_the_keys_that_moved_and_a_scan_finds_them(new_
     cluster.open_migration(slot, target)
     cluster.move_keys(slot, target, 40)
     async with ffscan.connect(cluster.url) as client:
-        giver = (await internals(client).nodes.witnessed(source.address)).witness
-        taker = (await internals(client).nodes.witnessed(target.address)).witness
+        giver = (await client.parts.nodes.witnessed(source.address)).witness
+        taker = (await client.parts.nodes.witnessed(target.address)).witness
     assert giver.sent == 1
     assert taker.received == 40
     grants = [grant.removeprefix("%R") for grant in GRANTS["scan"]]

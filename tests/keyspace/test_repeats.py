@@ -8,7 +8,6 @@ import pytest
 import trio
 
 import ffscan
-from ffscan._io.client import internals
 from ffscan._keyspace import walk
 from ffscan._keyspace.writer import settle
 from ffscan.state import (
@@ -125,7 +124,7 @@ def test_a_failover_there_and_back_is_seen_though_a_new_slot_explains_the_epoch(
 
     async def survey():
         async with ffscan.connect(cluster.url) as client:
-            return internals(client).discovery.view.topology
+            return client.parts.discovery.view.topology
 
     before = trio.run(survey)
     for _ in range(failovers):

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import ffscan
 from ffscan._io.batch import cut
-from ffscan._io.client import internals
 from ffscan._io.connection import pack
 from ffscan._io.lookup import look_up
 from ffscan.state import key_slot
@@ -125,7 +124,7 @@ async def test_a_server_with_room_gets_whole_pages_and_pipelines(server):
     assert len((await pages_of(server))[0].keys) >= 8000
     async with ffscan.connect(server.url) as client:
         before = int(server.info("stats", "total_reads_processed"))
-        await look_up(internals(client).router, keys, [("TYPE",)])
+        await look_up(client.parts.router, keys, [("TYPE",)])
         assert int(server.info("stats", "total_reads_processed")) - before < 200
 
 

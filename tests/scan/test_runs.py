@@ -1,7 +1,6 @@
 """Pages may share a witness only where every change would show in it."""
 
 import ffscan
-from ffscan._io.client import internals
 from ffscan._scan.runs import Calm
 from tests.support.servers import KIND
 
@@ -10,7 +9,7 @@ async def test_a_slot_that_is_given_up_and_added_again_ends_the_calm(cluster):
     """Redis 8 hides its keys meanwhile, and no epoch changes."""
     node, calm = cluster.primaries[0], Calm()
     async with ffscan.connect(cluster.url) as client:
-        nodes = internals(client).nodes
+        nodes = client.parts.nodes
         for _ in range(2):
             calm = calm.after(await nodes.witnessed(node.address))
         assert calm.word_to_lend or KIND == "redis6"

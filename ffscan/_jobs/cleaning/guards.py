@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ffscan._errors import ServerError
-from ffscan._io.client import Client, internals
+from ffscan._io.client import Client
 from ffscan._io.connection import Link
 from ffscan._io.touching import count_uses
 from ffscan._keyspace.vitals import Vitals
@@ -14,7 +14,7 @@ async def refuse_replica(client: Client, server: Vitals) -> None:
     is_read_only = server.is_replica and server.number("slave_read_only")
     cure = f"use its primary, {server.text('master_host')}:{server.text('master_port')}"
     if not server.fields:  # HELLO needs no permission.
-        (hello,) = await internals(client).nodes.ask(server.address, ("HELLO", 2))
+        (hello,) = await client.parts.nodes.ask(server.address, ("HELLO", 2))
         is_read_only, cure = isinstance(hello, list) and b"replica" in hello, "use its primary"
     if is_read_only:
         message = f"{server.address} is a replica and takes no writes; {cure}"
@@ -48,7 +48,7 @@ async def warn_of_eviction(client: Client, servers: Iterable[Vitals]) -> None:
             server.policy,
         )
     server = next((each for each in limited if each.policy.endswith(("-lru", "-lfu"))), None)
-    if server and not await internals(client).nodes.converse(server.address, _can_leave_idle_times):
+    if server and not await client.parts.nodes.converse(server.address, _can_leave_idle_times):
         log.warning(
             "these keys will seem freshly used, so %s will evict others first; avoiding that "
             "takes a server of version 7.2 or later, and the grant +client|no-touch",

@@ -15,7 +15,7 @@ import attrs
 from ffscan import _checks
 from ffscan._errors import ServerError
 from ffscan._io import faults
-from ffscan._io.client import Client, internals
+from ffscan._io.client import Client
 from ffscan._io.connection import Command, pack
 from ffscan._io.touching import leaving_idle_times
 from ffscan._keyspace.facts import Column, Facts
@@ -97,7 +97,7 @@ class Sender:
 
     async def _send_together(self, keys: list[bytes]) -> list[Any]:
         """Keys that turn out to lie elsewhere are routed afterwards."""
-        router = internals(self.client).router
+        router = self.client.parts.router
         replies = await router.send_packed(keys[0], self._packed(keys), len(keys))
         if has_errors(replies):
             refused = [

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import attrs
 
 from ffscan import _checks
-from ffscan._io.client import PATIENCE, Client, parts_of
+from ffscan._io.client import PATIENCE, Client
 from ffscan._jobs.stats.result import KeyStats
 from ffscan._jobs.stats.tally import Tally
 from ffscan._keyspace.facts import Column
@@ -99,10 +99,9 @@ class Census:
         walk, tally = self._begun
         earlier = self._state.slots.done | self._state.in_passes
         state = walk.state.without(earlier)  # What an earlier call has read is not counted here.
-        view = parts_of(walk.selector.client).discovery.view
-        addresses = [node.address for node in view.topology.primaries]
+        primaries = walk.selector.primaries
         return attrs.evolve(
-            tally.result(state, view.owners(), addresses),
-            surroundings=walk.selector.primaries.surroundings,
+            tally.result(state, primaries.owners(), primaries.addresses),
+            surroundings=primaries.surroundings,
             unvouched=walk.selector.unvouched,
         )
