@@ -61,13 +61,13 @@ def test_a_slot_read_does_not_count_if_keys_may_be_on_a_primary_that_it_did_not_
 
 @pytest.mark.parametrize("kinds", [(), ("bounce_keys",), LOSSES], ids=str)
 def test_every_seeded_delete_completes_and_leaves_no_key(kinds):
-    for seed in range(10):
+    for seed in range(10, 20):
         check_job(seed, kinds)
 
 
 @pytest.mark.parametrize("kinds", [(), ("bounce_keys",)], ids=str)
 def test_every_seeded_reader_completes_and_misses_no_key(kinds):
-    for seed in range(10):
+    for seed in range(10, 20):
         check_reader(seed, kinds)
 
 
