@@ -174,7 +174,7 @@ async def test_a_server_that_stays_unusable_is_an_error_with_the_state(new_serve
         if number == 1:
             server.call("REPLICAOF", "127.0.0.1", server.bus_port)  # Nothing listens there.
 
-    with pytest.raises(ffscan.StallError, match="was the primary and is now a replica") as caught:
+    with pytest.raises(ffscan.StallError, match="MASTERDOWN") as caught:
         await pages_of(server, between, count=10, patience=0.5)
     assert 0 < caught.value.state.progress < 1
 
