@@ -174,7 +174,8 @@ async def test_a_server_that_stays_unusable_is_an_error_with_the_state(new_serve
         if number == 1:
             server.call("REPLICAOF", "127.0.0.1", server.bus_port)  # Nothing listens there.
 
-    with pytest.raises(ffscan.StallError, match="MASTERDOWN") as caught:
+    # Both are true of it, and the error names the one that the scan met last.
+    with pytest.raises(ffscan.StallError, match=r"MASTERDOWN|is now a replica") as caught:
         await pages_of(server, between, count=10, patience=0.5)
     assert 0 < caught.value.state.progress < 1
 
