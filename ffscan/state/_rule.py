@@ -83,8 +83,11 @@ def between(before: Node, after: Node) -> Node:
 
 
 def needs_second_round(first: Topology) -> bool:
-    """Whether keys have moved, so that it matters in which order the nodes answered."""
-    return any(node.sent for node in first.nodes)
+    """Whether keys can have moved between one answer and the next.
+
+    Counts of zero do not rule that out, since a restart clears them.
+    """
+    return len(first.primaries) > 1
 
 
 def join_rounds(first: Topology, second: Topology) -> Topology:
@@ -206,8 +209,13 @@ def listed_whole(read: SlotsRead) -> SlotSet:
     if [word.id for word in words] != order:
         return NO_SLOTS
     first, owner, second = words[:count], words[count], words[count + 1 :]
-    is_everybody_asked = read.listings[count].primaries <= set(order)
-    if not (owner.serving and (is_everybody_asked or nothing_left(request.node, owner))):
+    surveyed = {node.id: node for node in (request.node, *request.others)}
+    # A node that knows of a primary which is not asked may have sent keys there.
+    is_enclosed = all(
+        each.primaries <= set(order) or nothing_left(surveyed[each.witness.id], each.witness)
+        for each in read.listings
+    )
+    if not (owner.serving and is_enclosed):
         return NO_SLOTS
 
     importing = SlotSet.union(node.importing for node in first + second)
