@@ -66,6 +66,15 @@ def faults(session):
 
 
 @nox.session
+def exhaustive(session):
+    """Every interleaving within the large bounds, and the rule less each of its clauses."""
+    install(session, "test")
+    # The file's name keeps it out of the other sessions.
+    options = "--numprocesses=2", "--dist=worksteal", "--timeout=600"
+    session.run("pytest", "-q", *options, "tests/exhaustive/large.py", *session.posargs)
+
+
+@nox.session
 def alerts(session):
     """The manual's suggested alerts, in Prometheus's `promtool`, which must be on PATH."""
     if not shutil.which("promtool"):

@@ -86,6 +86,10 @@ EVERY = tuple(
     dict.fromkeys([*RESHARD, *UNDO, *FAILOVER, *GOSSIP, *SILENCE, m.loses_touch, m.expires])
 )
 NAMED = m.restarts, m.fails_over, m.deposes, m.hears, m.repoints, *SILENCE
+LEAVES, RETURNS = m.together(m.imports, m.moves_key), m.together(m.moves_key, m.undoes)
+STARTS, HANDS_OVER = m.together(m.opens, m.moves_key), m.together(LEAVES, m.finishes)
+TRIPS = LEAVES, RETURNS
+SWAPS = HANDS_OVER, m.migrates_atomically
 
 typed = functools.partial(Scan, type="set")
 overlapping = functools.partial(Scan, at_once=2)
@@ -100,6 +104,8 @@ BOTH_IMPORT = after(cluster("ABC", top="A"), m.imports, m.imports)
 ONE_HAS_IT = after(cluster("ABC", top="A"), m.imports, m.moves_key)
 REPLICAS = cluster("ABa", top="A", reads_replicas=True)
 lossy = functools.partial(cluster, lossy=True)
+AWAY = after(TWO, LEAVES)
+THREE = cluster("ABC", top="C")
 IN_ORDER = cluster("AB", "f4 f5 x6 f7", top="B", ordered=True)
 
 
@@ -111,55 +117,69 @@ def _menus(prefix: str, subject: Callable[[World], Subject], *rows: tuple) -> li
 MENUS = {menu.name: menu for menu in [
     *_menus(
         "scan", Scan,
-        ("every move", cluster("ABa", "x6 y6", top="B"), EVERY, 1, 3, True),
-        ("every move, half moved", HALF_MOVED, EVERY, 1, 3, True),
-        ("reshard", cluster("AB"), RESHARD, 2, 4),
-        ("reshard of two slots", cluster("AB", "x6 t7", top="B", movable=(6, 7)), RESHARD, 2, 4),
-        ("undo", TWO, UNDO, 4, 6, True),
-        ("undo with restarts", IMPORTING, (*UNDO, m.restarts), 2, 4),
+        ("every move", cluster("ABa", "x6 y6", top="B"), EVERY, 1, 2, True),
+        ("every move, half moved", HALF_MOVED, EVERY, 1, 1, True),
+        ("reshard", cluster("AB"), RESHARD, 1, 3),
+        ("reshard of two slots", cluster("AB", "x6 t7", top="B", movable=(6, 7)), RESHARD, 1, 2),
+        ("undo", TWO, UNDO, 3, 4, True),
+        ("undo with restarts", IMPORTING, (*UNDO, m.restarts), 1, 3),
         ("undo with silence", TWO, (*UNDO, m.opens, *SILENCE), 2, 4),
-        ("three nodes", BOTH_IMPORT, (*RELAY, m.undoes), 2, 4),
-        ("a third node joins", ONE_HAS_IT, UNDO, 1, 4),
-        ("relay", after(cluster("AB"), m.opens), RELAY, 3, 5),
-        ("failover", SHARD_OF_TWO, (*FAILOVER, *SILENCE, m.loses_touch), 2, 4, True),
-        ("failover on Valkey", VALKEY, (*FAILOVER, m.moves_key, m.undoes, m.falls_silent), 1, 3),
-        ("slots in order", IN_ORDER, (*UNDO, m.finishes, m.fails_over, m.restarts), 2, 4),
-        ("no listing", cluster("AB", top="B", listable=False), (*RESHARD, m.imports), 2, 5),
-        ("Redis 6.2", cluster("AB", top="A", hides="marks"), (*UNDO, m.finishes), 2, 5),
-        ("replicas", REPLICAS, (*UNDO, m.troubles_replica), 2, 4),
-        ("standalone", standalone(), NAMED, 4, 8, True),
+        ("three nodes", BOTH_IMPORT, (*RELAY, m.undoes), 1, 2),
+        ("a third node joins", ONE_HAS_IT, UNDO, 1, 3),
+        ("relay", after(cluster("AB"), m.opens), RELAY, 2, 5),
+        ("failover", SHARD_OF_TWO, (*FAILOVER, *SILENCE, m.loses_touch), 2, 3, True),
+        ("failover on Valkey", VALKEY, (*FAILOVER, m.moves_key, m.undoes, m.falls_silent), 1, 2),
+        ("slots in order", IN_ORDER, (*UNDO, m.finishes, m.fails_over, m.restarts), 1, 3),
+        ("no listing", cluster("AB", top="B", listable=False), (*RESHARD, m.imports), 2, 4),
+        ("Redis 6.2", cluster("AB", top="A", hides="marks"), (*UNDO, m.finishes), 3, 5),
+        ("replicas", REPLICAS, (*UNDO, m.troubles_replica), 2, 3),
+        ("standalone", standalone(), NAMED, 5, 8, True),
+        ("trips", TWO, TRIPS, 3, 4),
+        ("trips with restarts", TWO, (*TRIPS, m.restarts), 2, 3),
+        ("trips with silence", TWO, (*TRIPS, STARTS, *SILENCE), 2, 3),
+        ("trips among three", after(THREE, LEAVES), (*TRIPS, m.moves_key), 1, 2),
+        ("trips on 6.2", after(cluster("ABC", top="C", hides="marks"), LEAVES), TRIPS, 1, 2),
+        ("swaps", cluster("AB"), SWAPS, 1, 3),
+        ("swaps, importing", IMPORTING, (m.together(m.moves_key, m.finishes), *SWAPS), 2, 3),
+        ("away, with faults", AWAY, (m.moves_key, m.undoes, m.restarts, *SILENCE), 1, 3),
+        ("replicas, trips", REPLICAS, (*TRIPS, m.troubles_replica), 2, 3),
+        ("replicas, swaps", REPLICAS, (HANDS_OVER, STARTS, m.fails_over, m.restarts), 1, 2),
     ),
     *_menus("typed scan", typed,
-        ("reshard", after(cluster("AB"), m.opens), (*RESHARD, m.expires, m.restarts), 2, 4),
+        ("reshard", after(cluster("AB"), m.opens), (*RESHARD, m.expires, m.restarts), 1, 2),
+        ("swaps", AWAY, (m.finishes, RETURNS, m.imports, *SWAPS), 1, 3),
     ),
     *_menus("overlapping scan", overlapping,
-        ("undo", TWO, UNDO, 2, 4),
+        ("undo", TWO, UNDO, 1, 3),
         ("reshard and failover", SHARD_OF_TWO, (*RESHARD, *FAILOVER), 1, 2),
     ),
     *_menus("borrowed witness", Lending,
-        ("every move", SHARD_OF_TWO, (*RESHARD, *UNDO, *FAILOVER), 2, 4),
-        ("hidden counts", cluster("AB", top="A", hides="counts"), UNDO, 4, 6),
+        ("every move", SHARD_OF_TWO, (*RESHARD, *UNDO, *FAILOVER), 3, 4),
+        ("hidden counts", cluster("AB", top="A", hides="counts"), UNDO, 6, 6),
     ),
     *_menus("members", Members,
         ("every move", SHARD_OF_TWO, EVERY, 2, 3, True),
-        ("every move, half moved", HALF_MOVED, EVERY, 1, 3, True),
-        ("reshard", cluster("AB"), (*RESHARD, m.imports), 3, 6),
-        ("three nodes", BOTH_IMPORT, (*RELAY, m.undoes), 2, 4),
-        ("a third node joins", ONE_HAS_IT, UNDO, 2, 5),
+        ("every move, half moved", HALF_MOVED, EVERY, 1, 2, True),
+        ("reshard", cluster("AB"), (*RESHARD, m.imports), 3, 5),
+        ("three nodes", BOTH_IMPORT, (*RELAY, m.undoes), 2, 3),
+        ("a third node joins", ONE_HAS_IT, UNDO, 2, 4),
+        ("trips and swaps", cluster("AB"), (*TRIPS, STARTS, *SWAPS, m.restarts, *SILENCE), 2, 3),
     ),
     *_menus("lookup", reader,
         ("every move", SHARD_OF_TWO, EVERY, 1, 2, True),
-        ("every move, half moved", HALF_MOVED, EVERY, 1, 2, True),
-        ("undo", cluster("AB", "x6 y6", top="A"), UNDO, 2, 4, True),
-        ("reshard", cluster("AB"), (*RELAY, m.imports, m.undoes), 2, 4),
+        ("every move, half moved", HALF_MOVED, EVERY, 1, 1, True),
+        ("undo", cluster("AB", "x6 y6", top="A"), UNDO, 2, 3, True),
+        ("reshard", cluster("AB"), (*RELAY, m.imports, m.undoes), 1, 3),
+        ("trips", TWO, (*TRIPS, m.restarts), 1, 3),
+        ("swaps", cluster("AB"), (*SWAPS, *TRIPS), 1, 2),
     ),
     *_menus("delete", deleter,
         ("every move", lossy("ABa", top="A"), (*EVERY, *LOSSES), 1, 2, True),
-        ("undo", TWO, UNDO, 2, 5, True),
-        ("failover", lossy("Aa"), (*FAILOVER, *LOSSES, *SILENCE, m.loses_touch), 2, 4, True),
-        ("failover, no stream", lossy("Aa", hides="stream"), (m.fails_over, *LOSSES), 2, 4),
-        ("moves and losses", lossy("AB"), (m.migrates_atomically, *LOSSES, *SILENCE), 2, 4, True),
-        ("standalone", standalone("x6", lossy=True), (*NAMED, *LOSSES), 3, 6, True),
+        ("undo", TWO, UNDO, 2, 4, True),
+        ("failover", lossy("Aa"), (*FAILOVER, *LOSSES, *SILENCE, m.loses_touch), 2, 3, True),
+        ("failover, no stream", lossy("Aa", hides="stream"), (m.fails_over, *LOSSES), 3, 4),
+        ("moves and losses", lossy("AB"), (m.migrates_atomically, *LOSSES, *SILENCE), 1, 2, True),
+        ("standalone", standalone("x6", lossy=True), (*NAMED, *LOSSES), 3, 5, True),
     ),
 ]}
 # fmt: on

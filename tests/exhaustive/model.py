@@ -169,6 +169,15 @@ Moves = Iterator[tuple[str, World]]
 Move = Callable[[World], Moves]
 
 
+def together(first: Move, second: Move) -> Move:
+    """Two moves with no exchange in between, which count as one."""
+    return lambda world: (
+        (f"{words}, and {more}", end)
+        for words, halfway in first(world)
+        for more, end in second(replicate(halfway))
+    )
+
+
 # Migrations
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.exhaustive.menus import MENUS
+from tests.exhaustive.take_outs import CLAUSES, RECORD, require_a_failure
 
 
 @pytest.mark.parametrize("name", MENUS)
@@ -10,3 +11,23 @@ def test_few_moves(name):
     """A complete result is true, and one comes once the moves stop."""
     menu = MENUS[name]
     assert menu.explore(menu.small, to_the_end=menu.small) > 0
+
+
+def test_every_clause_of_the_rule_is_accounted_for():
+    """A new clause needs a line in clauses.toml, with a menu that fails without it."""
+    recorded = [clause for group in RECORD.values() for clause in group]
+    assert sorted(recorded) == sorted(CLAUSES)
+
+
+@pytest.mark.parametrize(
+    "clause",
+    [
+        "is_same_reign: before.stream == after.stream",
+        "check_epoch: node.process == current.process",
+        "clears: node.arrivals == doubt.arrivals",
+        "still: later[node.id].owned",
+        "astray: importing",
+    ],
+)
+def test_a_history_goes_wrong_without(clause):
+    require_a_failure(clause)
