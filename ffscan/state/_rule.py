@@ -87,7 +87,7 @@ def needs_second_round(first: Topology) -> bool:
 
     Counts of zero do not rule that out, since a restart clears them.
     """
-    return len(first.primaries) > 1
+    return len(first.nodes) + len(first.absent) > 1
 
 
 def join_rounds(first: Topology, second: Topology) -> Topology:
