@@ -222,7 +222,9 @@ class _Command:
         return f"{keys} would be {past}" if self._job.dry_run else f"{keys} {past}"
 
     def closing_line(self) -> str:
-        if self._was_complete:
+        # A checkpoint's word is not enough before the servers have been heard.
+        is_complete = self._so_far.complete and self.surroundings is not None
+        if is_complete and self._was_complete:
             return "the checkpoint's job is already complete; delete the file to run it again"
         so_far = self._so_far
         seconds = time.monotonic() - self._started
@@ -241,9 +243,9 @@ class _Command:
             parts.append("nothing was changed; add --yes to do it")
         elif self._checkpoint and so_far.limit_reached:
             parts.append("a higher --max goes on from the checkpoint")
-        elif self._checkpoint and not so_far.complete:
+        elif self._checkpoint and not is_complete:
             parts.append("the same command goes on from the checkpoint")
-        standing = "complete" if so_far.complete else "incomplete"
+        standing = "complete" if is_complete else "incomplete"
         if self._job.dry_run:
-            standing = "preview" if so_far.complete else "incomplete preview"
+            standing = "preview" if is_complete else "incomplete preview"
         return f"{standing}: {'; '.join(parts)}{formats.assumptions(so_far.state.assumed)}"

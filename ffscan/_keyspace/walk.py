@@ -58,7 +58,7 @@ async def open_walk(
             `UnanswerableError`.
     """
     walk = KeyWalk(selector, state, options, columns)
-    if selector.where or columns or writes:
+    if selector.where or columns or writes or state.work:
         await walk.take_up(writes=writes)
     async with background() as nursery:
         nursery.start_soon(walk.read_ahead, nursery)
@@ -108,9 +108,11 @@ class KeyWalk:
         self._next: _Place | None = None
         self._missed = _Missed()
         self._is_closed = False
+        self._wait = trio.CancelScope()
 
     def close(self) -> None:
         self._is_closed = True
+        self._wait.cancel()  # Another task may be waiting for a batch.
 
     @property
     def state(self) -> ScanState:
@@ -128,11 +130,13 @@ class KeyWalk:
         return self
 
     async def __anext__(self) -> KeyBatch:
+        if not self._is_closed:
+            with trio.CancelScope() as self._wait:
+                place = self._next = self._next or await self._receive.receive()
+                place.is_awaited.set()
+                await place.is_filled.wait()
         if self._is_closed:
             raise Error("the scan is closed; use its pages inside its `async with` block")
-        place = self._next = self._next or await self._receive.receive()
-        place.is_awaited.set()
-        await place.is_filled.wait()
         result = place.result
         if result is None:
             raise StopAsyncIteration

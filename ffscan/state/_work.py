@@ -26,7 +26,10 @@ def take_up(state: ScanState, survey: Topology, *, writes: bool) -> ScanState:
     if writes and not (work and work.writes):
         state, work = afresh(state), None  # Nothing shows that any earlier write has lasted.
     work = work or Work(since=_rule.standing(survey), writes=writes)
-    return review(attrs.evolve(state, work=work, origin=origin_of(survey)), survey)
+    state = review(attrs.evolve(state, work=work, origin=origin_of(survey)), survey)
+    assert state.work
+    # A job that only reads may go on from one that wrote. Its credit then stands for no writes.
+    return attrs.evolve(state, work=attrs.evolve(state.work, writes=writes))
 
 
 def placed(state: ScanState, saved: ScanState, survey: Topology, place: int) -> ScanState:
@@ -38,7 +41,8 @@ def placed(state: ScanState, saved: ScanState, survey: Topology, place: int) -> 
     assert state.work
     is_known = not saved.origin or saved.origin.ids & origin_of(survey).ids
     is_same_place = saved.work and saved.work.place == place
-    if state.work.writes and not (is_known or is_same_place):
+    writes = state.work.writes or (saved.work and saved.work.writes)
+    if writes and not (is_known or is_same_place):
         raise TokenError(
             "the saved job was begun on another server or database, or cannot be shown to have "
             "been begun on this one; connect to where it came from, or start a new job"

@@ -1,6 +1,8 @@
 """Every scanning function takes `where`, `shard` and `resume` in the same way."""
 
 import pytest
+import trio
+import trio.testing
 
 import ffscan
 from ffscan.state import key_slot
@@ -45,3 +47,20 @@ def test_a_result_says_what_it_had_to_assume(deployment, command):
     assert "assume" not in cli(*command.split(), deployment.url).stderr
     result = cli(*command.split(), user(deployment, "+@all", "~*", "-info"))
     assert (result.returncode, "assume" in result.stderr) == (0, True)
+
+
+@pytest.mark.parametrize("where", [None, SELECTION["where"]])
+async def test_leaving_the_block_wakes_a_task_that_waits_for_a_page(cluster, selected, where):
+    async def read(pages):
+        with pytest.raises(ffscan.Error, match="closed"):
+            async for _ in pages:
+                pass
+
+    with trio.fail_after(10):
+        async with (
+            ffscan.connect(cluster.url) as client,
+            trio.open_nursery() as nursery,
+            ffscan.scan(client, where=where, count=1, rate=1) as pages,
+        ):
+            nursery.start_soon(read, pages)
+            await trio.testing.wait_all_tasks_blocked()

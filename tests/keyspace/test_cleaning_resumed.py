@@ -1,5 +1,6 @@
 """Writes that a failover undoes are made again, and a flag cannot be given twice."""
 
+import functools
 import json
 import zlib
 
@@ -58,3 +59,36 @@ def test_a_selection_that_was_not_meant_is_refused(server, flags, cause):
     assert result.returncode == 2
     assert cause in result.stderr
     assert server.call("DBSIZE") == 20
+
+
+@pytest.mark.parametrize("where", [None, ffscan.Where(no_ttl=True)])
+async def test_what_a_resumed_preview_has_covered_is_still_deleted(cluster, where):
+    fill(cluster, 300)
+    async with ffscan.connect(cluster.url) as client:
+        delete = functools.partial(ffscan.delete_keys, client, match="key:*", where=where)
+        begun = await delete(limit=50)
+        preview = await delete(resume=begun.state, dry_run=True)
+        rest = await delete(resume=preview.state.to_token())
+    assert (preview.changed, rest.changed, rest.complete) == (250, 250, True)
+
+
+def test_a_preview_of_a_finished_job_shows_the_keys_that_are_back(new_cluster, tmp_path):
+    keys = fill(cluster := new_cluster(size=1), 100)
+    (server,) = cluster.primaries
+    server.call("SAVE")
+    job = "delete", cluster.url, "--match=key:*", "--checkpoint", tmp_path / "checkpoint"
+    assert cli(*job, "--yes").returncode == 0
+    server.kill()
+    server.restart()
+    cluster.wait_until_ok()
+    preview = cli(*job)
+    assert "already complete" not in preview.stderr
+    assert len(preview.stdout.split()) == len(keys)
+
+
+def test_a_finished_job_is_not_called_complete_while_its_server_is_down(new_cluster, tmp_path):
+    fill(cluster := new_cluster(size=1), 10)
+    job = "delete", cluster.url, "--match=key:*", "--yes", "--checkpoint", tmp_path / "checkpoint"
+    assert cli(*job).returncode == 0
+    cluster.primaries[0].kill()
+    assert cli(*job).stderr.splitlines()[-1].startswith("ffscan: incomplete: ")
