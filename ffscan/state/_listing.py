@@ -76,7 +76,7 @@ def _list_everywhere(request: ReadSlots, budget: Callable[[], int]) -> Errands[S
         )
         for node, said in zip(group, answers, strict=True):
             keys = [parse_keys(reply, node.address) for reply in said.values[:-1]]
-            known = _live_primaries(said) if node is request.node else frozenset()
+            known = _live_primaries(said)
             listings.append(Listing(said.witness, dict(zip(batch, keys, strict=True)), known))
     for listing in listings:
         oversized |= SlotSet.of(s for s in batch if len(listing.keys[s]) > MAX_LISTED_KEYS)

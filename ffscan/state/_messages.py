@@ -18,7 +18,7 @@ from ffscan.state._topology import Node, Topology
 class Survey:
     """Ask every node about itself. Take one survey at a time; an extra one never does harm.
 
-    If any node has `sent` keys, ask them all again, and join the rounds with `join_rounds`.
+    If there is more than one, ask them all again, and join the rounds with `join_rounds`.
     """
 
     confirms: SlotSet = NO_SLOTS

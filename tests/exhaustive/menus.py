@@ -118,7 +118,7 @@ MENUS = {menu.name: menu for menu in [
     *_menus(
         "scan", Scan,
         ("every move", cluster("ABa", "x6 y6", top="B"), EVERY, 1, 2, True),
-        ("every move, half moved", HALF_MOVED, EVERY, 1, 1, True),
+        ("every move, half moved", HALF_MOVED, EVERY, 1, 2, True),
         ("reshard", cluster("AB"), RESHARD, 1, 3),
         ("reshard of two slots", cluster("AB", "x6 t7", top="B", movable=(6, 7)), RESHARD, 1, 2),
         ("undo", TWO, UNDO, 3, 4, True),
@@ -167,7 +167,7 @@ MENUS = {menu.name: menu for menu in [
     ),
     *_menus("lookup", reader,
         ("every move", SHARD_OF_TWO, EVERY, 1, 2, True),
-        ("every move, half moved", HALF_MOVED, EVERY, 1, 1, True),
+        ("every move, half moved", HALF_MOVED, EVERY, 1, 2, True),
         ("undo", cluster("AB", "x6 y6", top="A"), UNDO, 2, 3, True),
         ("reshard", cluster("AB"), (*RELAY, m.imports, m.undoes), 1, 3),
         ("trips", TWO, (*TRIPS, m.restarts), 1, 3),

@@ -80,7 +80,7 @@ async def test_keys_that_no_redirect_leads_to_leave_a_gap(new_cluster):
     cluster.move_keys(slot, cluster.primaries[0], 10)
     cluster.owners[slot].call("CLUSTER", "SETSLOT", slot, "STABLE")
     async with ffscan.connect(cluster.url) as client:
-        done = await ffscan.delete_keys(client, match="{a}*")
+        done = await ffscan.delete_keys(client, match="{a}*", patience=1)
     assert (done.changed, done.complete, list(done.state.gaps)) == (10, False, [slot])
 
 

@@ -44,19 +44,25 @@ def test_a_steady_cluster_loses_the_keys_that_no_node_has_served(new_cluster, ki
     """Reads on a primary and on a replica both count. No flag and no further grant is needed."""
     cluster = new_cluster(replicas=True, kind=kind)
     keys = write(cluster)
-    grow_idle()
-    cluster.pipe(("GET", key) for key in keys[:20])
-    for key in keys[20:40]:
-        cluster.replicas[cluster.owners[ffscan.state.key_slot(key)]].pipe(
-            [("READONLY",), ("GET", key)]
-        )
     url = cluster.url
     if kind == "valkey":
         for server in cluster.servers:
             user(server, "connect", "scan", "delete", "recheck", "idle")
         url = user(cluster, "connect", "scan", "delete", "recheck", "idle")
-    result = delete(url)
-    assert (result.returncode, keys_of(cluster)) == (0, set(keys[:40])), result.stderr
+
+    def read():
+        cluster.pipe(("GET", key) for key in keys[:20])
+        for key in keys[20:40]:
+            owner = cluster.owners[ffscan.state.key_slot(key)]
+            cluster.replicas[owner].pipe([("READONLY",), ("GET", key)])
+
+    grow_idle()
+    read()
+    with running.started("delete", url, "--match=k:*", "--idle-for=3s", "--yes") as job:
+        while job.poll() is None:
+            read()
+            time.sleep(0.2)
+        assert (job.returncode, keys_of(cluster)) == (0, set(keys[:40])), job.stderr.read()
 
 
 def test_a_promoted_node_keeps_its_keys_and_the_others_are_cleaned(new_cluster):

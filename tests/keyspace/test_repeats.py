@@ -71,7 +71,11 @@ def test_keys_that_stay_out_of_reach_make_a_gap():
 def test_every_checkpoint_leads_back_to_keys_that_were_out_of_reach(cursors):
     cluster, saved = SimulatedCluster(cursors=cursors), []
     cluster.strike("call_off_migration", slot=SLOT)
-    cluster.run(lambda client: ffscan.delete_keys(client, all_keys=True, on_progress=saved.append))
+    cluster.run(
+        lambda client: ffscan.delete_keys(
+            client, all_keys=True, patience=1, on_progress=saved.append
+        )
+    )
     survey = cluster.answer(Survey()).topology
     for each in saved:
         state = ScanState.from_token(each.state.to_token())
@@ -86,7 +90,7 @@ def test_a_checkpoint_leads_back_to_keys_whose_migration_no_survey_has_seen_yet(
             cluster.strike("call_off_migration", slot=SLOT)
         saved.append(progress)
 
-    delete = functools.partial(ffscan.delete_keys, match="{b}*", limit=10)
+    delete = functools.partial(ffscan.delete_keys, match="{b}*", limit=10, patience=0.2)
     cluster.run(functools.partial(delete, on_progress=migrate_before_the_first_write))
     for each in saved:
         healed = SimulatedCluster(keys=["{b}1"])
