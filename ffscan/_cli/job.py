@@ -76,7 +76,7 @@ def decode(text: str, job: Job) -> tuple[ScanState, dict[str, int]]:
 def with_work(state: ScanState, fingerprint: int, survey: Topology) -> ScanState:
     """Convert a checkpoint of ffscan 0.2.0, which kept a fingerprint of its primaries as a counter.
 
-    If they are others now, its writes may be undone, so it gets no work and starts over.
+    If they are others now, its writes may be undone, so its work names no primary at all.
     """
     if state.work or not fingerprint:
         return state
@@ -89,7 +89,7 @@ def with_work(state: ScanState, fingerprint: int, survey: Topology) -> ScanState
             "the checkpoint cannot be shown to have been begun on this server; "
             "connect to where it came from, or name another file"
         )
-    return state
+    return attrs.evolve(state, work=Work(since=(), writes=True))
 
 
 def _fields(text: str) -> tuple[str, dict[str, Any], dict[str, int], str]:

@@ -45,7 +45,9 @@ def test_a_checkpoint_of_the_second_release_goes_on(new_cluster, tmp_path, has_r
         server.restart()
         cluster.wait_until_ok()
     job = "delete", cluster.url, "--match=key:*", "--yes", "--checkpoint", checkpoint, "--max=105"
-    assert ("already complete" in cli(*job).stderr) is not has_restarted
+    preview = [word for word in job if word != "--yes"]
+    for command in preview, job:
+        assert ("already complete" in cli(*command).stderr) is not has_restarted
     assert server.call("DBSIZE") == (900 if has_restarted else 1000)
 
 
