@@ -88,6 +88,7 @@ def parse_node(address: str, socket: str, listing: bytes, health: bytes, info: b
         owned=owned,
         migrating=migrating,
         importing=importing,
+        targets=_targets(slots),
         slot_cursors=_may_have_slot_cursors(
             _raw_field(info, b"valkey_version"), _raw_field(info, b"redis_version")
         ),
@@ -118,6 +119,12 @@ def role_of(server: Node) -> str:
 def _own_slots(slots: bytes) -> tuple[SlotSet, SlotSet, SlotSet]:
     """Those that a node owns, is migrating and is importing."""
     return _owned(slots), _marked(slots, b"->-"), _marked(slots, b"-<-")
+
+
+@functools.lru_cache(maxsize=1024)
+def _targets(slots: bytes) -> frozenset[tuple[int, str]]:
+    marks = re.findall(rb"\[(\d+)->-(\w+)", slots)
+    return frozenset((_slot(slot), id.decode()) for slot, id in marks)
 
 
 @functools.lru_cache(maxsize=16)

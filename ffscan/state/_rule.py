@@ -20,7 +20,8 @@ or has them all and nothing has come, then it had them all the while.
 - A **member walk** finds its key in the same transaction as each page. It needs the rule only to
   call a key absent.
 
-`tests/exhaustive` checks all this, and shows a history that goes wrong without each clause.
+`tests/exhaustive` checks all this within bounds. Its `clauses.toml` gives, for most clauses, a
+history that goes wrong without it, and says what each of the others is for.
 """
 
 import enum
@@ -55,10 +56,16 @@ def nothing_came(before: Node, after: Node) -> bool:
     return is_same_reign(before, after) and before.arrivals == after.arrivals
 
 
+def no_slot_came_back(before: Node, after: Node) -> bool:
+    """Whether a slot that it owns in both words was its own throughout. Epochs outlast restarts."""
+    return before.epoch == after.epoch
+
+
 def nothing_passed(before: Node, after: Node) -> bool:
     """Whether no key has both left and come, in either order."""
-    no_slot_came_back = before.epoch == after.epoch
-    return nothing_came(before, after) or (nothing_left(before, after) and no_slot_came_back)
+    return nothing_came(before, after) or (
+        nothing_left(before, after) and no_slot_came_back(before, after)
+    )
 
 
 def nothing_happened(before: Node, after: Node) -> bool:
@@ -70,7 +77,7 @@ def between(before: Node, after: Node) -> Node:
     """The word for something that was read between these two, and not in one transaction."""
     return attrs.evolve(
         after,
-        ok=before.ok and after.ok and is_same_reign(before, after),
+        ok=before.ok and after.ok and no_slot_came_back(before, after),
         owned=before.owned & after.owned,
         migrating=before.migrating | after.migrating,
         importing=before.importing | after.importing,
@@ -98,17 +105,12 @@ def join_rounds(first: Topology, second: Topology) -> Topology:
 
     def joined(node: Node) -> Node:
         was = first.by_id.get(node.id)
-        if was is None or was.process != node.process:
+        if was is None or not is_same_reign(was, node):
             return attrs.evolve(node, sent=-1)
-        return attrs.evolve(
-            node,
-            migrating=node.migrating | was.migrating,
-            importing=node.importing | was.importing,
-            sent=was.sent,
-        )
+        return attrs.evolve(node, sent=was.sent)
 
-    both = attrs.evolve(second, nodes=[joined(node) for node in second.nodes])
-    return attrs.evolve(both, lost_marks=first.open - both.open)
+    nodes = [joined(node) for node in second.nodes]
+    return attrs.evolve(second, nodes=nodes, lost_marks=first.open - second.open)
 
 
 def disputed(survey: Topology) -> SlotSet:
@@ -132,7 +134,10 @@ def astray(survey: Topology) -> SlotSet:
     """The slots whose keys are leaving for a primary that does not say so, or is silent."""
     importing = SlotSet.union(node.importing for node in survey.primaries)
     leaving = SlotSet.union(node.migrating & node.owned for node in survey.primaries)
-    return (leaving - importing) | survey.lost_marks
+    heard = {node.id for node in survey.primaries}
+    targets = (each for node in survey.primaries for each in node.targets)
+    unheard = SlotSet.of(slot for slot, target in targets if target not in heard)
+    return (leaving - (importing - unheard)) | survey.lost_marks
 
 
 def alone(survey: Topology) -> dict[str, SlotSet]:
@@ -219,7 +224,9 @@ def listed_whole(read: SlotsRead) -> SlotSet:
         return NO_SLOTS
 
     importing = SlotSet.union(node.importing for node in first + second)
-    claimed = SlotSet.union(node.owned for node in first + second if node.ok)
+    # A node that is cut off may have been deposed, but not by an older claim than its own.
+    rivals = (node for node in first + second if node.ok or node.epoch >= owner.epoch)
+    claimed = SlotSet.union(node.owned for node in rivals)
     whole = owner.owned - claimed - (owner.migrating - importing)
     for before, after in zip(first, second, strict=True):
         whole &= _not_passed_through(before, after)
@@ -244,10 +251,8 @@ def _at_most_one_apart(before: int | None, after: int | None) -> bool:
 
 
 def _kept(before: Node, after: Node | None) -> SlotSet:
-    """The slots that a node has owned throughout."""
-    if after and is_same_reign(before, after) and before.epoch == after.epoch:
-        return before.owned & after.owned
-    return NO_SLOTS
+    """A slot that the node owned before is among these only if it has owned it throughout."""
+    return after.owned if after and no_slot_came_back(before, after) else NO_SLOTS
 
 
 def _word_afterwards(read: SlotsRead, node: Node) -> Node | None:
@@ -255,12 +260,16 @@ def _word_afterwards(read: SlotsRead, node: Node) -> Node | None:
 
 
 def vouching_for_absence(read: SlotsRead) -> set[str]:
-    """The nodes that still had each key which they had listed, unless that key had expired."""
+    """The nodes that still had each key which they had listed, unless that key had expired.
+
+    One that hides its counts cannot show that, since a single move takes a key away.
+    """
 
     def has_kept_its_keys(listed: Node) -> bool:
         after = _word_afterwards(read, listed)
         return (
             after is not None
+            and listed.counts_moves
             and nothing_left(listed, after)
             and listed.setslots == after.setslots
             and listed.owned & read.request.slots <= _kept(listed, after)

@@ -29,6 +29,8 @@ class Node:
     owned: SlotSet = NO_SLOTS
     migrating: SlotSet = NO_SLOTS
     importing: SlotSet = NO_SLOTS
+    targets: frozenset[tuple[int, str]] = frozenset()
+    """Each slot that it is migrating, with the id of the node that the mark names."""
     slot_cursors: bool = False
     """Whether its version suggests that SCAN visits slots in order. A pass has yet to show it."""
     follows: str | None = None
@@ -102,7 +104,7 @@ class Topology:
     hearsay: Sequence[tuple[int, SlotSet]] = attrs.field(default=(), kw_only=True)
     """The epoch and slots with which others list each primary that did not answer."""
     lost_marks: SlotSet = attrs.field(default=NO_SLOTS, kw_only=True)
-    """Marks from the survey's earlier round, on nodes that have since gone silent or restarted."""
+    """The slots that were marked in the survey's first round, and on no node in its second."""
     absent: Sequence[Absence] = attrs.field(default=(), kw_only=True)
     is_proxy: bool = attrs.field(default=False, kw_only=True)
 

@@ -69,7 +69,9 @@ class Worlds:
     def _after_move(self, number: int) -> dict[int, str]:
         found = (each for move in self.moves for each in move(self.all[number]))
         settled = ((words, model.replicate(world)) for words, world in found)
-        return {self.number[world]: words for words, world in settled if model.is_promised(world)}
+        # A script may go beyond what is promised, where the rule sees more than that.
+        allowed = (each for each in settled if each[1].played or model.is_promised(each[1]))
+        return {self.number[world]: words for words, world in allowed}
 
     def _after_step(self, ask: Ask | None, effect, number: int) -> tuple["Said", int]:
         before = self.all[number]

@@ -142,7 +142,7 @@ MENUS = {menu.name: menu for menu in [
         ("swaps", cluster("AB"), SWAPS, 1, 3),
         ("swaps, importing", IMPORTING, (m.together(m.moves_key, m.finishes), *SWAPS), 2, 3),
         ("away, with faults", AWAY, (m.moves_key, m.undoes, m.restarts, *SILENCE), 1, 3),
-        ("replicas, trips", REPLICAS, (*TRIPS, m.troubles_replica), 2, 3),
+        ("replicas, trips", REPLICAS, (*TRIPS, m.troubles_replica), 1, 3),
         ("replicas, swaps", REPLICAS, (HANDS_OVER, STARTS, m.fails_over, m.restarts), 1, 2),
     ),
     *_menus("typed scan", typed,

@@ -1,6 +1,6 @@
 """A small deployment that knows the truth, as a value, and the moves that can strike it.
 
-`is_promised` holds the only histories that are left out on purpose. docs/checking.md names them.
+`is_promised` holds the only histories that menus leave out on purpose. docs/checking.md names them.
 """
 
 from collections.abc import Callable, Iterator
@@ -62,6 +62,14 @@ class World(NamedTuple):
     """What INFO leaves out: "stream", "counts", or "marks" for Redis 6.2's one count of CLUSTER."""
     too_late: bool = False
     """Whether a failover or a loss has come since the latest review began, which may not see it."""
+    full: bool = False
+    """Whether servers refuse transactions, as Redis 7.0 does when it is out of memory."""
+    played: int = 0
+    """How many lines of a script have been played."""
+    awaited: tuple[str, str] | None = None
+    """A node, and a command that it has to answer before the script goes on."""
+    drops: str = ""
+    """A node that will fail to answer once."""
 
     def __getitem__(self, name: str) -> Server:
         (server,) = [each for each in self.servers if each.name == name]
@@ -419,3 +427,16 @@ def expires(world: World) -> Moves:
     for key in sorted(within(world.lasting, world.movable)):
         servers = tuple(each._replace(keys=each.keys - {key}) for each in world.servers)
         yield f"{key} expires", world._replace(servers=servers, lasting=world.lasting - {key})
+
+
+def awaits(world: World) -> Moves:
+    """Holds a script back, where its next move must follow one of ffscan's steps."""
+    for each in world.primaries:
+        for command in "NODES", "GETKEYSINSLOT", "DEL":
+            after = world._replace(awaited=(each.name, command))
+            yield f"nothing moves until {each.name} answers {command}", after
+
+
+def drops_connection(world: World) -> Moves:
+    for each in world.primaries:
+        yield f"{each.name} drops a connection", world._replace(drops=each.name)

@@ -45,6 +45,10 @@ def exchange(world: World, address: str, commands: tuple) -> tuple[tuple, World]
     server = server_at(world, address)
     if server.silent:
         return LOST, world
+    if world.drops == server.name:
+        return LOST, world._replace(drops="")
+    if world.awaited and world.awaited in ((server.name, w) for each in commands for w in each):
+        world = world._replace(awaited=None)
     replies, queued, asking = [], None, False
     for command in commands:
         match command:
@@ -196,7 +200,8 @@ def _info(world: World, server: Server, section: str) -> list[str]:
         case "replication" if world.hides == "stream":
             return []
         case "replication":
-            role = ["role:slave", "master_link_status:up", "master_sync_in_progress:0"]
+            link = "up" if server.stream == world[server.follows or server.name].stream else "down"
+            role = ["role:slave", f"master_link_status:{link}", "master_sync_in_progress:0"]
             stream = [f"master_replid:{server.stream}", f"master_repl_offset:{server.offset}"]
             return ["# Replication", *(role if server.follows else ["role:master"]), *stream]
     raise NotImplementedError(f"the model has no INFO {section}")

@@ -18,6 +18,7 @@ import pytest
 from ffscan.state import _rule
 from tests.exhaustive.explore import Counterexample
 from tests.exhaustive.menus import MENUS
+from tests.exhaustive.scripts import SCRIPTS
 
 RECORD = tomllib.loads(Path(__file__).with_name("clauses.toml").read_text())
 
@@ -93,6 +94,7 @@ def taken_out(clause: str) -> Iterator[None]:
 
 def require_a_failure(clause: str) -> None:
     name, moves = RECORD["needed"][clause]
-    assert moves <= MENUS[name].large, "the whole rule is not checked that far"
+    menu = (MENUS | SCRIPTS)[name]
+    assert moves <= menu.large, "the whole rule is not checked that far"
     with taken_out(clause), pytest.raises(Counterexample):
-        MENUS[name].explore(moves, to_the_end=1)
+        menu.explore(moves, to_the_end=1)

@@ -1,5 +1,6 @@
 """Conversations as trees. A generator cannot be copied, so a branch replays the replies so far."""
 
+import itertools
 import operator
 from collections.abc import Callable, Generator, Hashable, Mapping
 
@@ -56,7 +57,7 @@ class Talk:
 
 class Talks:
     def __init__(self, wanted: state.KeyFilter, world: World) -> None:
-        self._wanted = wanted
+        self._wanted, self._full = wanted, world.full
         self._seeds = [NAME] if world.named else [address_of("A")]
         self._boxes: dict[Hashable, Box] = {}
         self._roots = Memo(self._root)
@@ -95,10 +96,36 @@ class Talks:
         known = state.Topology(nodes) if nodes else None
 
         def begin() -> Generator:
-            return state.conversation(request, self._wanted, seeds=self._seeds, known=known)
+            talk = state.conversation(request, self._wanted, seeds=self._seeds, known=known)
+            return _with_full_servers(talk) if self._full else talk
 
         live = begin()
         return Talk(begin, (), live, next(live))
+
+
+def _with_full_servers(talk: Generator) -> Generator:
+    """Transactions are refused, so a move can come between a command and the words around it."""
+    replies = None
+    while True:
+        try:
+            address, commands = talk.send(replies)
+        except StopIteration as end:
+            return end.value
+        if ("MULTI",) in commands:
+            refusals = [Exception("OOM command not allowed")] * (len(commands) - 2)
+            replies = [b"OK", *refusals, Exception("EXECABORT Transaction discarded")]
+            continue
+        replies = []
+        for _, part in itertools.groupby(commands, key=_is_about_the_node):
+            said = yield address, list(part)
+            if isinstance(said, Exception):
+                replies = said
+                break
+            replies += said
+
+
+def _is_about_the_node(command: tuple) -> bool:
+    return command[0] == "INFO" or command[1:] in (("NODES",), ("INFO",))
 
 
 def as_sent(reply):
