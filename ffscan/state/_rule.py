@@ -110,7 +110,9 @@ def join_rounds(first: Topology, second: Topology) -> Topology:
         return attrs.evolve(node, sent=was.sent)
 
     nodes = [joined(node) for node in second.nodes]
-    return attrs.evolve(second, nodes=nodes, lost_marks=first.open - second.open)
+    marks = {node.id: node.marked for node in second.primaries}
+    lost = SlotSet.union(node.marked - marks.get(node.id, NO_SLOTS) for node in first.primaries)
+    return attrs.evolve(second, nodes=nodes, lost_marks=lost)
 
 
 def disputed(survey: Topology) -> SlotSet:

@@ -104,7 +104,7 @@ class Topology:
     hearsay: Sequence[tuple[int, SlotSet]] = attrs.field(default=(), kw_only=True)
     """The epoch and slots with which others list each primary that did not answer."""
     lost_marks: SlotSet = attrs.field(default=NO_SLOTS, kw_only=True)
-    """The slots that were marked in the survey's first round, and on no node in its second."""
+    """The slots that some node had marked in the survey's first round, and not in its second."""
     absent: Sequence[Absence] = attrs.field(default=(), kw_only=True)
     is_proxy: bool = attrs.field(default=False, kw_only=True)
 
