@@ -1,6 +1,7 @@
 """Each round trip keeps to a budget of bytes, which spares a full server and our own memory."""
 
 import subprocess
+import time
 import tracemalloc
 
 import pytest
@@ -109,6 +110,7 @@ async def test_pages_shrink_when_the_server_fills_up_during_a_scan(new_server):
     def between(number, page):
         if number == 1:
             server.call("CONFIG", "SET", "maxmemory", 1)
+            time.sleep(0.02)  # The room is asked for every 10 ms, and this scan takes no longer.
 
     pages = await pages_of(server, between, count=1000)
     sizes = [len(page.keys) for page in pages if page.keys]
