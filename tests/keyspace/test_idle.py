@@ -92,7 +92,8 @@ async def test_a_failover_during_the_job_takes_no_key_that_it_had_spared(new_clu
     done, _ = await run(ffscan.delete_keys, cluster, lambda: cluster.fail_over(old), where=where)
     assert keys_of(cluster) == in_use
     assert not done.complete
-    assert cluster.primaries[0].address in "".join(done.unvouched)
+    # It names whichever of the two it has asked about those keys.
+    assert any(each.address in "".join(done.unvouched) for each in (old, cluster.primaries[0]))
 
 
 async def test_a_replica_that_serves_a_key_after_its_page_saves_it(stack):
