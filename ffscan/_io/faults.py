@@ -100,6 +100,11 @@ def is_passing(value: object) -> bool:
     return value.code in RETRYABLE
 
 
+def may_pass(error: ServerError) -> bool:
+    """Whether this is such a refusal, or a reply that was lost."""
+    return is_passing(error) or (type(error) is NodeError and error.code == LOST)
+
+
 def never_sent(error: NodeError) -> NodeError:
     """The error for commands that were held back because earlier ones had met `error`."""
     held_back = copy.copy(error)
@@ -126,6 +131,11 @@ def unreachable(node: str, problem: str, cure: str = "", *, code: str = UNREACHA
 def client_closed() -> Error:
     """The error for any use of a client after its block."""
     return Error("the client is closed; use it inside its `async with` block")
+
+
+def scan_closed() -> Error:
+    """The error for any use of a scan's pages after its block."""
+    return Error("the scan is closed; use its pages inside its `async with` block")
 
 
 def _node_error(kind: type[E], problem: str, cure: str, code: str, node: str) -> E:

@@ -10,6 +10,7 @@ from ffscan._errors import AccessError, NodeError, ServerError
 from ffscan._io.client import Client
 from ffscan._io.connection import Command
 from ffscan._io.lookup import look_up
+from ffscan._keyspace.primaries import PRIMARIES_AT_ONCE
 from ffscan._tasks import for_each
 from ffscan.state._replies import MalformedReplyError
 
@@ -31,7 +32,6 @@ _SUBJECTS: dict[Column, str] = {
 _GONE: dict[Column, object] = {"type": b"none", "ttl": -2, "bytes": None, "idle": None}
 """The answer for a key that does not exist."""
 PROBE_KEY = b"ffscan:probe"
-_PROBES_AT_ONCE = 32
 
 SHARED = 2**31 - 1
 """OBJECT REFCOUNT of a small integer that keys share. Its idle time is no key's own."""
@@ -140,7 +140,7 @@ async def unanswerable(client: Client, columns: Collection[Column]) -> dict[Colu
 
     if asked:
         addresses = [node.address for node in parts.discovery.view.topology.primaries]
-        await for_each(addresses, probe, at_once=_PROBES_AT_ONCE)
+        await for_each(addresses, probe, at_once=PRIMARIES_AT_ONCE)
     return {column: reasons[column] for column in asked if column in reasons}
 
 

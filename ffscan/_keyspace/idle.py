@@ -14,6 +14,7 @@ from ffscan._io.faults import Redirect
 from ffscan._io.nodes import Nodes
 from ffscan._keyspace import idle_rule
 from ffscan._keyspace.idle_rule import Span
+from ffscan._keyspace.primaries import PRIMARIES_AT_ONCE
 from ffscan._keyspace.vitals import Vitals
 from ffscan._tasks import back_off, for_each
 from ffscan._text import log
@@ -23,7 +24,6 @@ from ffscan.state._replies import expect
 
 _TRIES = 8
 """How often a server is asked before it counts as silent. That takes about a second."""
-_AT_ONCE = 32
 _KEYS_AT_ONCE = 500
 
 
@@ -60,7 +60,7 @@ class IdleCheck:
     async def hear_all(self, wanted: SlotSet) -> None:
         """Check each primary that has some of these slots, before any key is looked at."""
         addresses = [each.address for each in self._primaries if each.owned & wanted]
-        await for_each(addresses, lambda each: self._check(each, []), at_once=_AT_ONCE)
+        await for_each(addresses, lambda each: self._check(each, []), at_once=PRIMARIES_AT_ONCE)
 
     async def vouch(self, keys: Sequence[bytes], idles: Sequence[int] = ()) -> list[Vouched]:
         """Those of the keys that can be idle, primary by primary.

@@ -13,7 +13,7 @@ from ffscan._keyspace.vitals import Vitals
 from ffscan._tasks import for_each
 from ffscan._text import plural
 
-_AT_ONCE = 32
+PRIMARIES_AT_ONCE = 32
 _PERIOD = 1.0
 _DATABASES_NAMED = 15
 
@@ -68,7 +68,7 @@ class Primaries:
 
     async def hear_all(self) -> None:
         addresses = self.addresses
-        await for_each(addresses, self.hear, at_once=_AT_ONCE)
+        await for_each(addresses, self.hear, at_once=PRIMARIES_AT_ONCE)
         self.latest = {each: self.latest[each] for each in addresses if each in self.latest}
         self._sum_up()
 

@@ -12,7 +12,7 @@ from typing import Self
 import attrs
 import trio
 
-from ffscan._errors import Error, NodeError, ScanError, ServerError, StallError, TokenError
+from ffscan._errors import Error, ScanError, ServerError, StallError, TokenError
 from ffscan._io import faults
 from ffscan._io.endpoint import Endpoint
 from ffscan._keyspace.facts import Column, Facts
@@ -136,7 +136,7 @@ class KeyWalk:
                 place.is_awaited.set()
                 await place.is_filled.wait()
         if self._is_closed:
-            raise Error("the scan is closed; use its pages inside its `async with` block")
+            raise faults.scan_closed()
         result = place.result
         if result is None:
             raise StopAsyncIteration
@@ -247,17 +247,13 @@ class KeyWalk:
             try:
                 return await survey(self.selector.client)
             except ServerError as error:
-                if not may_pass(error):
+                if not faults.may_pass(error):
                     raise
                 if trio.current_time() >= deadline:
                     state = self.state if self._state.work else self._saved
                     raise StallError(f"cannot hear from the nodes: {error}", state) from error
             misses += 1
             await trio.sleep(back_off(misses))
-
-
-def may_pass(error: ServerError) -> bool:
-    return faults.is_passing(error) or (type(error) is NodeError and error.code == faults.LOST)
 
 
 def _due(keys: list[bytes], second_look: SlotSet, missed: _Missed) -> Iterable[bytes]:

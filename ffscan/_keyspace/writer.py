@@ -13,7 +13,7 @@ import trio
 from ffscan._errors import ServerError, StallError
 from ffscan._io import faults
 from ffscan._keyspace.pace import Pace
-from ffscan._keyspace.walk import KeyWalk, may_pass
+from ffscan._keyspace.walk import KeyWalk
 from ffscan._tasks import back_off, background
 from ffscan.state import ScanState
 
@@ -97,7 +97,7 @@ class Writer:
                 return
             keys, unanswered = list(settled.failed), settled.unanswered
             for error in settled.failed.values():
-                if not may_pass(error):
+                if not faults.may_pass(error):
                     raise error
                 # A refusal has been waited out already. A lost reply is always worth a second try.
                 if (misses or faults.is_passing(error)) and trio.current_time() >= deadline:

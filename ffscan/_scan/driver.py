@@ -15,6 +15,7 @@ import trio
 
 from ffscan._errors import Error, ScanError
 from ffscan._io.client import Client
+from ffscan._io.faults import scan_closed
 from ffscan._scan.notices import Notices, report_missing_type
 from ffscan._scan.observe import Observer
 from ffscan._scan.options import Options
@@ -32,7 +33,6 @@ from ffscan.state import (
 from ffscan.state._budget import USUAL_BYTES, spans
 from ffscan.state._resume import use_replicas
 
-_CLOSED = "the scan is closed; use its pages inside its `async with` block"
 _HEAVIEST_PAGE = 4 * USUAL_BYTES
 _Answer = tuple[str, list[Observation] | Error]
 """A request's queue, and what came of it."""
@@ -166,7 +166,7 @@ class _Pages:
         self._owner.require()
         if self._closed:
             await trio.lowlevel.checkpoint()
-            raise Error(_CLOSED)
+            raise scan_closed()
         if self._ready:
             await trio.lowlevel.checkpoint()
             return self._ready.popleft()
@@ -183,7 +183,7 @@ class _Pages:
 
     def close(self) -> None:
         self._closed = True
-        self._send.send_nowait(("", Error(_CLOSED)))  # Another task may be waiting for a page.
+        self._send.send_nowait(("", scan_closed()))  # Another task may be waiting for a page.
 
     async def _apply_next(self) -> None:
         if self._unapplied:

@@ -15,7 +15,7 @@ import outcome
 import trio
 
 from ffscan._bridge import Bridge, ReadAhead
-from ffscan._errors import Error
+from ffscan._io.faults import scan_closed
 from ffscan._runner.handlers import SetupError
 from ffscan._tasks import pause_for_a_thread
 
@@ -164,7 +164,7 @@ class BridgedPages(Generic[T]):
         while not self._ahead.next_page.done():
             await _ending_of(self._ahead.next_page).wait()
         if self._is_closed:
-            raise Error("the scan is closed; use its pages inside its `async with` block")
+            raise scan_closed()
         page = self._ahead.take()
         if page is None:
             raise StopAsyncIteration

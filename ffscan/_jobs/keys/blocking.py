@@ -36,8 +36,8 @@ def scan_pages(
     """Yield the pages of `scan`, blocking. It works in any thread, and beside any event loop.
 
     `url` and `access` are those of `connect`, and the other arguments those of `scan`. The scan
-    runs on a thread of its own. Leaving the loop, or `close()`, ends
-    that thread and closes every connection.
+    runs on a thread of its own. Leaving the loop, or `close()`, ends that thread and closes every
+    connection.
 
     Raises:
         ConfigError: At once, if an argument is wrong. `TokenError` if `resume` is no token or,
