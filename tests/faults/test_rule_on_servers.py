@@ -220,7 +220,8 @@ async def test_a_lagging_replica_is_not_believed(new_cluster):
 async def test_a_deposed_primary_that_is_cut_off_from_gossip_is_not_believed(
     new_cluster, successor
 ):
-    cluster = new_cluster(replicas=True, kind="valkey")  # Redis cannot drop all gossip.
+    # Redis cannot drop all gossip. No node may time out, or the scan would stall for that reason.
+    cluster = new_cluster(replicas=True, kind="valkey", node_timeout=120_000)
     deposed, seed = cluster.owners[SLOT], cluster.primaries[0]
     deposed.call("DEBUG", "DROP-CLUSTER-PACKET-FILTER", -2)
     heir = cluster.fail_over(deposed, "TAKEOVER")
