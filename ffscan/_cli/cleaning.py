@@ -22,12 +22,10 @@ from ffscan._io.endpoint import Endpoint
 from ffscan._jobs.cleaning.job import Changes, Cleaning, takes_every_key
 from ffscan._jobs.cleaning.writes import Delete, Expire, Write
 from ffscan._keyspace.primaries import Surroundings
-from ffscan._keyspace.start import require_same
-from ffscan._keyspace.where import Where
+from ffscan._keyspace.selection import Selection
 from ffscan._scan.options import Options
 from ffscan._tasks import background
 from ffscan._text import plural
-from ffscan.state import ScanState
 
 _common_flags = options.all_of(
     options.selection,
@@ -42,7 +40,6 @@ _common_flags = options.all_of(
     ),
     click.option("--keys-per-second", type=float, metavar="N", help="At most N in any second."),
     options.checkpoint,
-    options.shard,
     options.key_format,
     options.tuning,
     options.endpoint,
@@ -83,31 +80,26 @@ def _clean(
     write: Write,
     *,
     endpoint: Endpoint,
-    match: str | None,
-    type: str | None,
-    where: Where,
+    selection: Selection,
     yes: bool,
     all_keys: bool,
     limit: int | None,
     keys_per_second: float | None,
     checkpoint: Path | None,
-    shard: tuple[int, int] | None,
     style: str,
     allow_eviction: bool = False,
     **tuning: Any,
 ) -> Status:
     if checkpoint:
         click.get_current_context().with_resource(claim(checkpoint))
-    start = ScanState.start(match=match, type=type, shard=shard)
-    if takes_every_key(start.filter, where) and not all_keys:
+    if takes_every_key(selection) and not all_keys:
         raise ConfigError(
             f"this would {write.verb} every key; narrow it with --match, --type or a condition, "
             "or add --all"
         )
     job = Cleaning(
         write=write,
-        start=start,
-        where=where,
+        selection=selection,
         options=Options(**tuning),
         all_keys=all_keys,
         limit=limit,
@@ -140,7 +132,7 @@ class _Command:
         self._out = Stdout(formats.terminator(style))
         self._bar = ProgressBar()
         self._started = time.monotonic()
-        self._so_far = Changes(state=job.start)
+        self._so_far = Changes(state=job.selection.start)
         self.surroundings: Surroundings | None = None
         self._printed = 0
         self._spent_before = self._fingerprint = 0
@@ -151,8 +143,10 @@ class _Command:
             self._open_checkpoint(path)
 
     def _open_checkpoint(self, path: Path) -> None:
-        job = self._job
-        identity = Job(job.write.verb, job.where, job.start.shard, attrs.asdict(job.write))
+        job, selection = self._job, self._job.selection
+        identity = Job(
+            job.write.verb, selection.where, selection.start.shard, attrs.asdict(job.write)
+        )
         checkpoint = Checkpoint(path, self._out, identity)
         if job.limit is not None and path.exists() and not path.stat().st_size:
             raise TokenError(
@@ -160,8 +154,7 @@ class _Command:
                 "restore it, or remove it to begin again with the whole of --max"
             )
         if saved := checkpoint.load():
-            require_same(saved, job.start.filter, job.start.shard)
-            self._so_far = Changes(state=saved)
+            self._so_far = Changes(state=selection.state_from(saved))
             self._fingerprint = checkpoint.counters.get("primaries", 0)
             self._spent_before = checkpoint.counters.get("spent", 0)
             self._was_complete = saved.complete

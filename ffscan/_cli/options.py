@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 import attrs
 import click
 
+from ffscan._cli.key_lists import read_keys
 from ffscan._io.client import PATIENCE
 from ffscan._io.endpoint import parse_endpoint
+from ffscan._keyspace.selection import Selection
 from ffscan._keyspace.where import Where
 from ffscan._service import values
 from ffscan._service.url import URL_VARIABLE, require_url
@@ -63,13 +65,18 @@ SECONDS = _Parsed("seconds", _seconds_or_duration)
 """A duration whose unit may be left out."""
 
 
-def _gathering_where(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Hand the command one `where` in place of the flags of the conditions."""
+def _gathering_selection(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Hand the command one `selection` in place of the flags that make it up."""
 
     @functools.wraps(command)
-    def call(**flags: Any) -> Any:
-        where = Where(**{name: flags.pop(name) for name in attrs.fields_dict(Where)})
-        return command(where=where, **flags)
+    def call(match: tuple[str, ...], keys_from: str | None, **flags: Any) -> Any:
+        selection = Selection.of(
+            match=match or None,
+            keys=None if keys_from is None else read_keys(keys_from),
+            where=Where(**{name: flags.pop(name) for name in attrs.fields_dict(Where)}),
+            **{name: flags.pop(name) for name in ("exclude", "type", "shard")},
+        )
+        return command(selection=selection, **flags)
 
     return call
 
@@ -119,8 +126,30 @@ connection = all_of(
 endpoint = all_of(connection, _gathering_endpoint)
 """Gives a command `endpoint`. One that also reads a config file takes `connection` instead."""
 
+patterns = all_of(
+    click.option(
+        "--match",
+        metavar="PATTERN",
+        multiple=True,
+        help="Only keys that fit this glob. Repeatable.",
+    ),
+    click.option(
+        "--exclude",
+        metavar="PATTERN",
+        multiple=True,
+        help="No key that fits this glob. Repeatable.",
+    ),
+)
+"""Gives a command `match` and `exclude`, as tuples."""
+
 selection = all_of(
-    click.option("--match", metavar="PATTERN", help="Only keys that match this glob."),
+    patterns,
+    click.option(
+        "--keys-from",
+        type=TEXT,
+        metavar="FILE",
+        help="Only the keys listed in this file, with no scan. - is standard input.",
+    ),
     click.option("--type", type=TEXT, help="Only keys of this type."),
     click.option("--no-ttl", is_flag=True, help="Only keys that never expire."),
     click.option("--idle-for", type=DURATION, help="Only keys unused for so long, such as 30d."),
@@ -128,9 +157,10 @@ selection = all_of(
         "--trust-idle-times", is_flag=True, help="Believe them beyond what a server can vouch for."
     ),
     click.option("--larger-than", type=SIZE, help="Only keys above this size, such as 1MB."),
-    _gathering_where,
+    click.option("--shard", type=SHARD, help="Only share I of N of the slots, counted from 0."),
+    _gathering_selection,
 )
-"""Gives a command `match`, `type` and `where`."""
+"""Gives a command `selection`."""
 
 checkpoint = all_of(
     click.option(
@@ -144,11 +174,6 @@ key_format = all_of(
     )
 )
 """Gives a command `style`."""
-
-shard = all_of(
-    click.option("--shard", type=SHARD, help="Only share I of N of the slots, counted from 0.")
-)
-"""Gives a command `shard`: a pair, or None."""
 
 tuning = all_of(
     click.option("--count", type=int, help="SCAN's COUNT."),

@@ -21,10 +21,9 @@ from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._keyspace.facts import Column
 from ffscan._keyspace.primaries import Primaries
+from ffscan._keyspace.selection import Selection
 from ffscan._keyspace.selector import Selector, open_selector
-from ffscan._keyspace.start import require_same
 from ffscan._keyspace.walk import open_walk
-from ffscan._keyspace.where import Where
 from ffscan._scan.options import Options
 from ffscan._tasks import background
 from ffscan._text import plural, suggest
@@ -50,7 +49,6 @@ def _columns(_: click.Context, __: click.Parameter, lists: tuple[str, ...]) -> l
     callback=_columns,
     help="Add some of these to each record.",
 )
-@options.shard
 @options.checkpoint
 @options.key_format
 @click.option("--read-from", type=click.Choice(["primary", "replica"], False), default="primary")
@@ -58,11 +56,8 @@ def _columns(_: click.Context, __: click.Parameter, lists: tuple[str, ...]) -> l
 @options.endpoint
 def scan(
     endpoint: Endpoint,
-    match: str | None,
-    type: str | None,
-    where: Where,
+    selection: Selection,
     columns: list[Column],
-    shard: tuple[int, int] | None,
     checkpoint: Path | None,
     style: str,
     **tuning: Any,
@@ -70,8 +65,7 @@ def scan(
     """Print every selected key of a server or a cluster, at least once."""
     if checkpoint:
         click.get_current_context().with_resource(claim(checkpoint))
-    start = ScanState.start(match=match, type=type, shard=shard)
-    export = _Export(start, where, columns, style, checkpoint)
+    export = _Export(selection, columns, style, checkpoint)
     try:
         status = run_until_signal(functools.partial(export.run, endpoint, Options(**tuning)))
     except (ScanError, OutputError) as error:
@@ -90,10 +84,10 @@ class _Export:
     """One run of the command: its output, its checkpoint, and what to say at the end."""
 
     def __init__(
-        self, state: ScanState, where: Where, columns: list[Column], style: str, path: Path | None
+        self, selection: Selection, columns: list[Column], style: str, path: Path | None
     ) -> None:
-        self._state = state
-        self._where = where
+        self._selection = selection
+        self._state = selection.start
         self._columns = columns
         self._style = style
         self._keys = 0
@@ -103,12 +97,11 @@ class _Export:
         self._read_replicas = False
         self._resumed_from_replicas = False
         self.primaries: Primaries | None = None
-        job = Job("scan", where, state.shard)
+        job = Job("scan", selection.where, selection.start.shard)
         self.checkpoint = Checkpoint(path, self._out, job) if path else None
         if self.checkpoint:
             if saved := self.checkpoint.load():
-                require_same(saved, state.filter, state.shard)
-                self._state = saved
+                self._state = selection.state_from(saved)
                 self._was_complete = saved.complete
                 self._resumed_from_replicas = bool(saved.replica_slots and saved.progress)
                 self._out.end_torn_record()
@@ -117,7 +110,7 @@ class _Export:
     async def run(self, endpoint: Endpoint, tuning: Options) -> Status:
         async with (
             open_client(endpoint, tuning.patience) as client,
-            open_selector(client, self._where) as selector,
+            open_selector(client, self._selection) as selector,
         ):
             await selector.require(self._columns)
             self.primaries = selector.primaries

@@ -20,10 +20,9 @@ from ffscan._io.endpoint import Endpoint
 from ffscan._jobs.stats.census import TOP, Census
 from ffscan._jobs.stats.result import KeyStats
 from ffscan._jobs.stats.tally import Tally
-from ffscan._keyspace.where import Where
+from ffscan._keyspace.selection import Selection
 from ffscan._scan.options import Options
 from ffscan._text import plural
-from ffscan.state import ScanState
 
 
 @click.command()
@@ -37,22 +36,18 @@ from ffscan.state import ScanState
     help="How many families and big keys to list.",
 )
 @click.option("--format", "style", type=click.Choice(["table", "json"], False), default="table")
-@options.shard
 @options.tuning
 @options.endpoint
 def stats(
     endpoint: Endpoint,
-    match: str | None,
-    type: str | None,
-    where: Where,
-    shard: tuple[int, int] | None,
+    selection: Selection,
     top: int,
     style: str,
     **tuning: Any,
 ) -> Status:
     """Show what fills a server or a cluster: key families, big keys, expiries and balance."""
     tuned = Options(**tuning)
-    census = Census(ScanState.start(match=match, type=type, shard=shard), where, tuned, top)
+    census = Census(selection, selection.start, tuned, top)
     out = Stdout()
     started = time.monotonic()
 

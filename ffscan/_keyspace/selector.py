@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Collection, Mapping
 from typing import NamedTuple
 
 import attrs
+import trio
 
 from ffscan._errors import AccessError, NodeError
 from ffscan._io.client import Client, check_client
@@ -20,11 +21,15 @@ from ffscan._keyspace.field_ttls import has_field_ttls, lasting_fields, with_fie
 from ffscan._keyspace.idle import IdleCheck
 from ffscan._keyspace.idle_rule import IDLE_CLOCK, why_no_idle_times
 from ffscan._keyspace.primaries import Primaries
-from ffscan._keyspace.where import Where, check_where, matching
+from ffscan._keyspace.selection import Selection
+from ffscan._keyspace.where import matching
 from ffscan._scan.notices import Notices
 from ffscan._tasks import background, require_trio
-from ffscan._text import log
+from ffscan._text import log, printable
 from ffscan.state import ScanState, key_slot
+
+_EXISTENCE: tuple[Column, ...] = ("type",)
+"""What is asked about a listed key, which no scan has shown to exist."""
 
 
 @attrs.frozen(kw_only=True)
@@ -47,7 +52,7 @@ class Judged(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def open_selector(
-    client: Client, where: Where | None, trusted: set[str] | None = None
+    client: Client, selection: Selection, trusted: set[str] | None = None
 ) -> AsyncIterator["Selector"]:
     """A selector for one job.
 
@@ -58,10 +63,11 @@ async def open_selector(
     Raises:
         UnanswerableError: A primary cannot answer one of the conditions.
     """
-    where = Where() if where is None else where
-    check_where("where", where)
     require_trio()
     check_client(client)
+    where = selection.where
+    if selection.keys:
+        await trio.to_thread.run_sync(selection.keys.load, abandon_on_cancel=True)
     with contextlib.suppress(NodeError):  # The job has the patience to wait for that.
         await client.parts.discovery.survey()
     primaries = Primaries(client)
@@ -69,8 +75,8 @@ async def open_selector(
     trusted = set() if trusted is None else trusted
     if where.trust_idle_times and not trusted:
         trusted.update(each.stream for each in primaries.latest.values())
-    selector = Selector(client, where, primaries, trusted)
-    await selector.require(where.columns)
+    selector = Selector(client, selection, primaries, trusted)
+    await selector.require(selector.columns)
     if where.idle_for and where.idle_for >= IDLE_CLOCK:
         log.warning("servers count idle time up to 194 days, so no key will seem idle for longer")
     async with background() as nursery:
@@ -82,10 +88,13 @@ class Selector:
     """Looks at keys for one job, and remembers the slots for which no server can vouch."""
 
     def __init__(
-        self, client: Client, where: Where, primaries: Primaries, trusted: Collection[str]
+        self, client: Client, selection: Selection, primaries: Primaries, trusted: Collection[str]
     ) -> None:
         self.client = client
-        self.where = where
+        self.selection = selection
+        self.where = where = selection.where
+        self.columns = where.columns.union(_EXISTENCE if selection.keys else ())
+        """What is read of every key."""
         self.primaries = primaries
         self._idle = IdleCheck(client, where.idle_for, trusted) if where.idle_for else None
         self._found_field_ttls = False
@@ -120,8 +129,10 @@ class Selector:
         """Read `columns` and those of the conditions. It is fastest for keys of one node."""
         if self._idle and (doubted := self._idle.slots):
             keys = [key for key in keys if key_slot(key) not in doubted]
-        facts = await read_facts(self.client, keys, self.where.columns.union(columns))
+        facts = await read_facts(self.client, keys, self.columns.union(columns))
         gone = set(keys) - set(facts.keys) if len(facts.keys) < len(keys) else ()
+        if self.selection.keys and (wanted := self.selection.start.filter).type:
+            facts = facts.only(wanted.accepts_type(printable(each)) for each in facts.types or ())
         if (
             facts.ttls_ms
             and (address := self.client.node_for(keys[0])) not in self.primaries.latest

@@ -7,6 +7,7 @@ is done, so a job needs to know nothing about migrations or failovers.
 import contextlib
 import zlib
 from collections.abc import AsyncIterator, Collection, Iterable
+from contextlib import AbstractAsyncContextManager
 from typing import Self
 
 import attrs
@@ -23,7 +24,7 @@ from ffscan._scan.options import Options
 from ffscan._tasks import back_off, background
 from ffscan._text import log, plural
 from ffscan.state import ScanState, SlotSet, Topology, key_slot, review, seemed_gone, take_up
-from ffscan.state._work import Repeats, as_scan, give_up, merely_unanswered, placed
+from ffscan.state._work import Repeats, give_up, merely_unanswered, placed
 
 _PAGES_AHEAD = 4
 """How many pages wait for the job, so that several nodes answer at once."""
@@ -58,7 +59,7 @@ async def open_walk(
             `UnanswerableError`.
     """
     walk = KeyWalk(selector, state, options, columns)
-    if selector.where or columns or writes or state.work:
+    if selector.columns or columns or writes or state.work:
         await walk.take_up(writes=writes)
     async with background() as nursery:
         nursery.start_soon(walk.read_ahead, nursery)
@@ -102,8 +103,7 @@ class KeyWalk:
         self.selector = selector
         self.options = options
         self._columns = columns
-        self._saved = state
-        self._state = as_scan(state)
+        self._saved = self._state = state
         self._send, self._receive = trio.open_memory_channel[_Place](_PAGES_AHEAD)
         self._next: _Place | None = None
         self._missed = _Missed()
@@ -160,7 +160,9 @@ class KeyWalk:
         """Begin as a job, whose credit depends on its work."""
         saved, topology = self._saved, await self._survey()
         place = _checksum_of(self.selector.client.parts.nodes.endpoint)
-        state = placed(take_up(saved, topology, writes=writes), saved, topology, place)
+        keys = self.selector.selection.keys
+        state = take_up(saved, topology, writes=writes, listed=keys.digest if keys else "")
+        state = placed(state, saved, topology, place)
         assert state.work
         is_unbroken = not saved.origin or (saved.work and state.work.has_same_primaries)
         if self.selector.where.trust_idle_times and not is_unbroken:
@@ -220,8 +222,7 @@ class KeyWalk:
 
     async def _scan(self, nursery: trio.Nursery, second_look: SlotSet, missed: _Missed) -> None:
         """In the slots of `second_look`, only the keys that were `missed` get a turn."""
-        start = attrs.evolve(self._state, work=None)
-        async with open_scan(self.selector.client, start, self.options) as pages:
+        async with self._open_pages(attrs.evolve(self._state, work=None)) as pages:
             async for page in pages:
                 if second_look:
                     page = Page(list(_due(page.keys, second_look, missed)), page.state)
@@ -230,6 +231,12 @@ class KeyWalk:
                 nursery.start_soon(self._judge, page, place)
                 if not self.selector.vouched_part(page.state).remaining:
                     break  # No key that is still to come would be taken.
+
+    def _open_pages(self, start: ScanState) -> AbstractAsyncContextManager[AsyncIterator[Page]]:
+        client, keys = self.selector.client, self.selector.selection.keys
+        if keys:
+            return contextlib.aclosing(keys.pages(client, start, self.options))
+        return open_scan(client, start, self.options)
 
     async def _judge(self, page: Page, place: _Place) -> None:
         try:

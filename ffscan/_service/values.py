@@ -100,6 +100,11 @@ def texts(value: object) -> list[str]:
     return [each.strip() for each in value]
 
 
+def patterns(value: object) -> str | list[str]:
+    """One glob or several."""
+    return texts(value) if isinstance(value, list) else text(value)
+
+
 def table(value: object) -> dict[str, str]:
     if not isinstance(value, dict) or not all(isinstance(each, str) for each in value.values()):
         raise ValueError('must be a table with both sides in quotes, as in "10.0.0.1" = "host"')

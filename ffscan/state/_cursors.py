@@ -55,7 +55,7 @@ def wants_sample(current: Pass, wanted: KeyFilter) -> bool:
     """Whether a filter may be hiding the keys next to the cursor, which the proof needs."""
     unproven = current.slot_cursors and not current.in_slot_order
     worthwhile = current.cursor != "0" and len(current.slots) > 1 and current.pages < _MAX_SAMPLES
-    return unproven and worthwhile and wanted != KeyFilter()
+    return unproven and worthwhile and (wanted.match, wanted.type) != (None, None)
 
 
 def covered(current: Pass, page: PageScanned) -> SlotSet:

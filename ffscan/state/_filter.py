@@ -3,14 +3,19 @@
 import difflib
 import enum
 import functools
+import itertools
 import re
+from collections.abc import Iterable
 
 import attrs
 
 from ffscan._errors import ConfigError
 from ffscan._text import printable, suggest
-from ffscan.state._patterns import matches, pinned_slot, unambiguous
+from ffscan.state._patterns import covering, matcher, pinned_slot, unambiguous
 from ffscan.state._slots import ALL_SLOTS, SlotSet
+
+Patterns = bytes | str | Iterable[bytes | str] | None
+"""One glob or several."""
 
 
 class KeyType(enum.StrEnum):
@@ -55,45 +60,88 @@ def _type_name(name: str | None) -> str | None:
     raise ConfigError(f"there is no type {name!r}; {suggest(meant, known)}")
 
 
-def _pattern(match: bytes | str | None) -> bytes | None:
-    if isinstance(match, str):
-        match = match.encode(errors="surrogateescape")
-    if not isinstance(match, bytes | None):
-        raise ConfigError(f"match must be a glob pattern, as bytes or text, not {match!r}")
-    if match and (literal := unambiguous(match)) != match:
+def _pattern(name: str, pattern: object) -> bytes:
+    if isinstance(pattern, str):
+        pattern = pattern.encode(errors="surrogateescape")
+    if not isinstance(pattern, bytes):
+        raise ConfigError(f"{name} must be a glob pattern, as bytes or text, not {pattern!r}")
+    if (literal := unambiguous(pattern)) != pattern:
+        negated = unambiguous(pattern, negate=True)
         raise ConfigError(
-            f"the pattern '{printable(match)}' is ambiguous, because [! means \"none of these\" to "
-            f"a shell but not to the server; write '{printable(unambiguous(match, negate=True))}' "
-            f"to leave those characters out, or '{printable(literal)}' to match them and !"
+            f"the pattern '{printable(pattern)}' is ambiguous, because [! means \"none of these\" "
+            f"to a shell but not to the server; write '{printable(negated)}' to leave those "
+            f"characters out, or '{printable(literal)}' to match them and !"
         )
-    return None if match == b"*" else match
+    return pattern
 
 
-def stored_pattern(text: str | None) -> bytes | None:
-    """The pattern in a token. It keeps the meaning that it had on the server."""
-    return None if text is None else unambiguous(text.encode("latin-1"))
+def _patterns(name: str, given: Patterns) -> tuple[bytes, ...]:
+    if given is None:
+        return ()
+    several = (
+        [given] if isinstance(given, bytes | str) or not isinstance(given, Iterable) else given
+    )
+    return tuple(sorted({_pattern(name, each) for each in several}))
+
+
+def _wanted(match: Patterns) -> tuple[bytes, ...]:
+    patterns = _patterns("match", match)
+    if match is not None and not patterns:
+        raise ConfigError("match is an empty list; give it a pattern, or leave it out")
+    return () if b"*" in patterns else patterns
+
+
+def _unwanted(exclude: Patterns) -> tuple[bytes, ...]:
+    return _patterns("exclude", exclude)
+
+
+def stored_pattern(text: str) -> bytes:
+    """A pattern in a token. It keeps the meaning that it had on the server."""
+    return unambiguous(text.encode("latin-1"))
 
 
 @attrs.frozen
 class KeyFilter:
-    """SCAN's MATCH and TYPE. None accepts every key."""
+    """Takes the keys of one type that fit any of the patterns in `match`, and none in `exclude`."""
 
-    match: bytes | None = attrs.field(default=None, converter=_pattern)
+    patterns: tuple[bytes, ...] = attrs.field(default=None, converter=_wanted, alias="match")
+    """Empty if every name fits."""
     type: str | None = attrs.field(default=None, converter=_type_name)
+    exclude: tuple[bytes, ...] = attrs.field(default=None, converter=_unwanted, kw_only=True)
+
+    @functools.cached_property
+    def match(self) -> bytes | None:
+        """SCAN's MATCH: the one pattern, or one that covers them all."""
+        return covering(self.patterns)
 
     @functools.cached_property
     def slots(self) -> SlotSet:
         """The slots that can hold a match."""
-        slot = None if self.match is None else pinned_slot(self.match)
-        return ALL_SLOTS if slot is None else SlotSet.of([slot])
+        pinned = [slot for slot in map(pinned_slot, self.patterns) if slot is not None]
+        return SlotSet.of(pinned) if pinned and len(pinned) == len(self.patterns) else ALL_SLOTS
 
     def accepts_name(self, key: bytes) -> bool:
-        return self.match is None or matches(self.match, key)
+        return bool(self.among([key]))
+
+    def among(self, keys: list[bytes]) -> list[bytes]:
+        """Those of any keys whose names it takes."""
+        return self._spare(list(filter(matcher(self.patterns), keys)) if self.patterns else keys)
+
+    def among_scanned(self, keys: list[bytes]) -> list[bytes]:
+        """The same for keys that a server has already found to fit `match`."""
+        return self.among(keys) if len(self.patterns) > 1 else self._spare(keys)
+
+    def _spare(self, keys: list[bytes]) -> list[bytes]:
+        return list(itertools.filterfalse(matcher(self.exclude), keys)) if self.exclude else keys
 
     def accepts_type(self, name: str) -> bool:
         """Judge a reply to TYPE, where `none` stands for a key that has expired or gone."""
         return name != "none" and (self.type is None or name.lower() == self.type.lower())
 
     def __str__(self) -> str:
-        match = "*" if self.match is None else printable(self.match)
-        return f"match '{match}' and " + (f"type {self.type}" if self.type else "any type")
+        def listed(patterns: tuple[bytes, ...]) -> str:
+            return " or ".join(f"'{printable(each)}'" for each in patterns)
+
+        but = f" but not {listed(self.exclude)}" if self.exclude else ""
+        kind = f"type {self.type}" if self.type else "any type"
+        return f"match {listed(self.patterns or (b'*',))}{but} and {kind}"

@@ -44,7 +44,7 @@ class MemberState:
             key = key.encode(errors="surrogateescape")
         if not isinstance(key, bytes):
             raise ConfigError(f"key must be bytes or text, not {type(key).__name__}")
-        return cls(key=key, match=KeyFilter(match).match)
+        return cls(key=key, match=None if match is None else KeyFilter([match]).match)
 
     @classmethod
     def from_token(cls, token: str) -> "MemberState":
@@ -106,7 +106,7 @@ def _state(*fields: Any) -> MemberState:
         origin = Origin(cluster=cluster, db=db, ids=frozenset(ids))
     return MemberState(
         key=key.encode("latin-1"),
-        match=stored_pattern(match),
+        match=None if match is None else stored_pattern(match),
         type=type_name,
         cursors=tuple((process, cursor) for process, cursor in cursors),
         finished=finished,

@@ -3,7 +3,7 @@
 import attrs
 
 from ffscan._errors import ConfigError
-from ffscan.state._filter import KeyFilter
+from ffscan.state._filter import KeyFilter, Patterns
 from ffscan.state._slots import ALL_SLOTS, NO_SLOTS, SLOT_COUNT, Slots, SlotSet
 from ffscan.state._topology import Assumption, Node
 
@@ -95,6 +95,8 @@ class Work:
     """Whether the latest review has left nothing to do."""
     place: int = 0
     """A checksum of the job's URL, by which a standalone server is known after a restart."""
+    listed: str = ""
+    """A digest of the job's keys, if they come from a list and not from a scan."""
 
 
 @attrs.frozen(kw_only=True)
@@ -127,18 +129,21 @@ class ScanState:
     def start(
         cls,
         *,
-        match: bytes | str | None = None,
+        match: Patterns = None,
+        exclude: Patterns = None,
         type: str | None = None,
         shard: tuple[int, int] | None = None,
     ) -> "ScanState":
         """A scan that has done nothing yet. Slots that cannot hold a match have credit already.
 
-        `match` is a glob and `type` a type's name, as for SCAN; None takes every key. With
-        `shard=(i, n)` it covers the i-th of n equal ranges of slots, counted from 0, and the other
-        slots have credit too. Raises `ConfigError` for a shard that does not exist, a type that
-        is a slip of a well-known one, or a class that opens with `!`, as in `[!k]`.
+        `match` is a glob or several, and `type` a type's name; None takes every key. No key that
+        fits a glob in `exclude` is taken.
+
+        With `shard=(i, n)` it covers the i-th of n equal ranges of slots, counted from 0, and the
+        other slots have credit too. Raises `ConfigError` for a shard that does not exist, a type
+        that is a slip of a well-known one, or a class that opens with `!`, as in `[!k]`.
         """
-        wanted = KeyFilter(match, type)
+        wanted = KeyFilter(match, type, exclude=exclude)
         if shard is None:
             shard = UNSHARDED
         scope = wanted.slots & slots_of_shard(shard)

@@ -1,7 +1,9 @@
 """The server's glob patterns: matching keys, and finding the one slot that can hold matches."""
 
 import functools
+import itertools
 import re
+from collections.abc import Callable
 
 from ffscan.state._slots import hash_tag, key_slot
 
@@ -17,9 +19,28 @@ _TOKEN = re.compile(
 
 def matches(pattern: bytes, key: bytes) -> bool:
     """Whether `SCAN MATCH pattern` would return `key`. Takes O(len(pattern) * len(key))."""
-    if not key:
-        return pattern in (b"", b"*")  # The server does not match the empty key with `**`.
-    return _compile(pattern).fullmatch(key) is not None
+    return bool(matcher((pattern,))(key))
+
+
+@functools.lru_cache(maxsize=64)
+def matcher(patterns: tuple[bytes, ...]) -> Callable[[bytes], object]:
+    """A function that is true of a key if any of the patterns matches it. There must be one."""
+    return re.compile(b"|".join(map(_as_regex, patterns)), re.DOTALL).fullmatch
+
+
+def covering(patterns: tuple[bytes, ...]) -> bytes | None:
+    """One pattern that matches whatever any of these does. None stands for every key."""
+    if len(patterns) == 1:
+        return patterns[0]
+    columns = zip(*(_literal_start(each)[0] for each in patterns), strict=False)
+    alike = itertools.takewhile(lambda column: len(set(column)) == 1, columns)
+    shared = bytes(column[0] for column in alike)
+    return escape(shared) + b"*" if shared else None
+
+
+def escape(text: bytes) -> bytes:
+    """The pattern that matches just this text."""
+    return re.sub(rb"[*?\[\]\\]", rb"\\\g<0>", text)
 
 
 def pinned_slot(pattern: bytes | str) -> int | None:
@@ -27,12 +48,18 @@ def pinned_slot(pattern: bytes | str) -> int | None:
 
     Only the literal start of the pattern counts: after a wildcard, a brace proves nothing.
     """
-    prefix = bytearray()
-    for token in _TOKEN.finditer(pattern.encode() if isinstance(pattern, str) else pattern):
+    start, is_all = _literal_start(pattern.encode() if isinstance(pattern, str) else pattern)
+    return key_slot(start) if is_all or hash_tag(start) else None
+
+
+def _literal_start(pattern: bytes) -> tuple[bytes, bool]:
+    """The text before the first wildcard, and whether that is the whole pattern."""
+    start = bytearray()
+    for token in _TOKEN.finditer(pattern):
         if token["literal"] is None:
-            return key_slot(bytes(prefix)) if hash_tag(bytes(prefix)) else None
-        prefix += token["literal"]
-    return key_slot(bytes(prefix))
+            return bytes(start), False
+        start += token["literal"]
+    return bytes(start), True
 
 
 def unambiguous(pattern: bytes, *, negate: bool = False) -> bytes:
@@ -53,8 +80,7 @@ def unambiguous(pattern: bytes, *, negate: bool = False) -> bytes:
     return _TOKEN.sub(respell, pattern)
 
 
-@functools.lru_cache(maxsize=32)
-def _compile(pattern: bytes) -> re.Pattern[bytes]:
+def _as_regex(pattern: bytes) -> bytes:
     pieces: list[list[bytes]] = [[]]
     for token in _TOKEN.finditer(pattern):
         if token["star"]:
@@ -69,7 +95,8 @@ def _compile(pattern: bytes) -> re.Pattern[bytes]:
     if rest:
         # Between two stars the earliest match is as good as any, so it is never reconsidered.
         regex += b"".join(b"(?>.*?%s)" % piece for piece in rest[:-1]) + b".*" + rest[-1]
-    return re.compile(regex, re.DOTALL)
+    # The server matches the empty key with `*`, and not with `**`.
+    return regex if pattern in (b"", b"*") else b"(?=.)" + regex
 
 
 def _byte_class(items: bytes, *, negated: bool) -> bytes:

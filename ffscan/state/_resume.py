@@ -43,8 +43,8 @@ def reopen(state: ScanState, topology: Topology) -> ScanState:
 
 def afresh(state: ScanState) -> ScanState:
     """The same scan or job, with nothing done."""
-    start = ScanState.start(match=state.filter.match, type=state.filter.type, shard=state.shard)
-    return attrs.evolve(start, work=state.work)
+    slots = Slots(done=ALL_SLOTS - state.scope)
+    return ScanState(filter=state.filter, slots=slots, shard=state.shard, work=state.work)
 
 
 def use_replicas(state: ScanState, allowed: bool) -> ScanState:

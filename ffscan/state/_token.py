@@ -1,8 +1,8 @@
 """A state as text: `ffs<version>.` and then URL-safe base64 of a checksum and deflated JSON.
 
 Tokens outlive releases. Never change what a version means: add one, and keep reading the old.
-Version 2 adds the shard as a last field, and version 3 a job's work and what has been assumed. A
-state is written in the lowest version that holds it.
+Version 2 adds the shard as a last field, and version 3 a job's work, what has been assumed, any
+further patterns and those to exclude. A state is written in the lowest version that holds it.
 """
 
 import base64
@@ -33,15 +33,16 @@ VERSION = 3
 MAX_TOKEN_LENGTH = 1 << 20
 _MAX_JSON_BYTES = 16 << 20
 _CHECKSUM_BYTES = 6
-_LACKING: dict[int, list[Any]] = {1: [UNSHARDED, None, []], 2: [None, []], 3: []}
+_LACKING: dict[int, list[Any]] = {1: [UNSHARDED, None, [], [], []], 2: [None, [], [], []], 3: []}
 """The last fields, as they are for a version that does not have them."""
 
 
 def encode(state: ScanState) -> str:
-    match, origin = state.filter.match, state.origin
+    match, *further = _texts(state.filter.patterns) or [None]
+    origin = state.origin
     sets = state.slots.done, state.gaps, state.dropped, state.oversized, state.replica_slots
     fields: list[Any] = [
-        None if match is None else match.decode("latin-1"),
+        match,
         state.filter.type,
         [_hex(slots) for slots in sets],
         [_pass_fields(each) for each in state.passes],
@@ -50,10 +51,11 @@ def encode(state: ScanState) -> str:
         origin and [origin.cluster, origin.db, sorted(origin.ids)],
     ]
     version = 1
-    if state.work or state.assumed:
+    if state.work or state.assumed or further or state.filter.exclude:
         version = 3
         names = sorted(each.name for each in state.assumed)
         fields += [state.shard, state.work and _work_fields(state.work), names]
+        fields += [further, _texts(state.filter.exclude)]
     elif state.shard != UNSHARDED:
         version = 2
         fields.append(state.shard)
@@ -94,6 +96,10 @@ def _refusal(reason: str) -> TokenError:
 def _seal(body: bytes, version: int = 1) -> str:
     checksum = hashlib.blake2b(body, digest_size=_CHECKSUM_BYTES).digest()
     return f"ffs{version}." + base64.urlsafe_b64encode(checksum + body).decode().rstrip("=")
+
+
+def _texts(patterns: tuple[bytes, ...]) -> list[Any]:
+    return [each.decode("latin-1") for each in patterns]
 
 
 def _hex(slots: SlotSet) -> str:
@@ -151,11 +157,11 @@ def _work_fields(work: Work) -> list[Any]:
         [n.id, n.process, n.stream, n.epoch, n.sent, n.received, _hex(n.owned)] for n in work.since
     ]
     flags = work.writes, work.has_same_primaries, work.is_done
-    return [since, _hex(work.gone), _hex(work.roamed), *flags, work.place]
+    return [since, _hex(work.gone), _hex(work.roamed), *flags, work.place, work.listed]
 
 
 def _work(*fields: Any) -> Work:
-    since, gone, roamed, writes, has_same_primaries, is_done, place = fields
+    since, gone, roamed, writes, has_same_primaries, is_done, place, listed = fields
     return Work(
         since=tuple(_primary(*each) for each in since),
         writes=writes,
@@ -164,6 +170,7 @@ def _work(*fields: Any) -> Work:
         has_same_primaries=has_same_primaries,
         is_done=is_done,
         place=place,
+        listed=listed,
     )
 
 
@@ -180,14 +187,15 @@ def _is_founded(current: Pass) -> bool:
 
 def _state(*fields: Any) -> ScanState:
     match, type_name, sets, passes, trust_cursors, survey_due, origin, *later = fields
-    shard, work, assumed = later
+    shard, work, assumed, further, exclude = later
+    patterns = None if match is None else map(stored_pattern, [match, *further])
     slots_of_shard(shard)  # Refuses one that does not exist.
     done, skipped, dropped, oversized, replica_slots = map(_slots, sets)
     if origin:
         cluster, db, ids = origin
         origin = Origin(cluster=cluster, db=db, ids=frozenset(ids))
     return ScanState(
-        filter=KeyFilter(stored_pattern(match), type_name),
+        filter=KeyFilter(patterns, type_name, exclude=map(stored_pattern, exclude)),
         slots=Slots(done, skipped),
         passes=tuple(filter(_is_founded, (_pass(*each) for each in passes))),
         dropped=dropped,

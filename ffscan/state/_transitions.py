@@ -132,9 +132,10 @@ def _after_page(state: ScanState, page: PageScanned) -> tuple[ScanState, list[by
     state = _replace(state, turned)
     if kept != current.slots or check is EpochCheck.SURVEY:
         state = attrs.evolve(state, dropped=state.dropped | (current.slots - kept), survey_due=True)
+    keys = state.filter.among_scanned(page.keys)
     if _cursors.slots_with_keys(current, page) & state.filter.slots <= kept:
-        return state, page.keys
-    return state, keys_within(page.keys, kept)
+        return state, keys
+    return state, keys_within(keys, kept)
 
 
 def _after_slot_read(state: ScanState, read: SlotsRead) -> tuple[ScanState, list[bytes]]:

@@ -16,16 +16,18 @@ from ffscan.state._slots import NO_SLOTS, SlotSet
 from ffscan.state._topology import Topology
 
 
-def take_up(state: ScanState, survey: Topology, *, writes: bool) -> ScanState:
+def take_up(state: ScanState, survey: Topology, *, writes: bool, listed: str = "") -> ScanState:
     """A new or saved state, ready for a job that begins after this survey.
 
-    Raises `TokenError` if it belongs to another cluster or database.
+    `listed` is a digest of the job's keys, if no scan finds them. Raises `TokenError` if the state
+    belongs to another cluster, database or list.
     """
+    _require_list(state, listed)
     state = reopen(state, survey)
     work = state.work
     if writes and not (work and work.writes):
         state, work = afresh(state), None  # Nothing shows that any earlier write has lasted.
-    work = work or Work(since=_rule.standing(survey), writes=writes)
+    work = work or Work(since=_rule.standing(survey), writes=writes, listed=listed)
     state = review(attrs.evolve(state, work=work, origin=origin_of(survey)), survey)
     assert state.work
     # A job that only reads may go on from one that wrote. Its credit then stands for no writes.
@@ -109,4 +111,15 @@ def give_up(state: ScanState) -> ScanState:
 
 def as_scan(state: ScanState) -> ScanState:
     """A state for a plain scan, which no review will follow."""
+    _require_list(state, "")
     return attrs.evolve(state.without(state.work.gone), work=None) if state.work else state
+
+
+def _require_list(state: ScanState, listed: str) -> None:
+    saved = state.work.listed if state.work else ""
+    if state.origin and saved != listed:
+        source = "a scan" if not saved else "another list" if listed else "a list"
+        raise TokenError(
+            f"the saved job took its keys from {source}; "
+            "resume it with the same keys, or start a new job"
+        )

@@ -6,6 +6,7 @@ import pytest
 
 import ffscan
 from ffscan._keyspace.facts import read_facts
+from ffscan._keyspace.selection import Selection
 from ffscan._keyspace.selector import open_selector
 from ffscan._keyspace.walk import open_walk
 from ffscan._scan.options import Options
@@ -96,7 +97,7 @@ async def test_lfu_that_is_switched_on_midway_stops_the_scan(new_server):
     start, where = ffscan.ScanState.start(), ffscan.Where(idle_for=60, trust_idle_times=True)
     async with (
         ffscan.connect(server.url) as client,
-        open_selector(client, where) as selector,
+        open_selector(client, Selection(where=where)) as selector,
         open_walk(selector, start, Options(count=10)) as batches,
     ):
         await anext(batches)
@@ -138,7 +139,7 @@ async def test_a_selection_goes_on_through_a_failover(new_cluster):
     start, where = ffscan.ScanState.start(), ffscan.Where(no_ttl=True)
     async with (
         ffscan.connect(cluster.url) as client,
-        open_selector(client, where) as selector,
+        open_selector(client, Selection(where=where)) as selector,
         open_walk(selector, start, Options(count=20)) as batches,
     ):
         keys = (await anext(batches)).facts.keys

@@ -12,6 +12,7 @@ import ffscan
 from ffscan._cli.stats_screen import render
 from ffscan._demo.executions import Execution, config_hash, storing
 from ffscan._jobs.stats.census import Census
+from ffscan._keyspace.selection import Selection
 from ffscan._scan.options import Options
 from ffscan.state._sentinels import Opinion, Primary, parse_opinion, verdict
 from tests.faults.scenarios import cut_off
@@ -198,7 +199,7 @@ async def test_scans_get_no_credit_from_a_demoted_primary(watched):
 async def test_stats_says_how_many_keys_a_failover_made_it_count_twice(watched):
     keys, old = fill(watched, 3000), watched.primary
     watched.settle()
-    census = Census(ffscan.ScanState.start(), None, Options(count=100), 10)
+    census = Census(Selection(), ffscan.ScanState.start(), Options(count=100), 10)
 
     def fail_over_once(tally):
         if watched.primary is old:

@@ -10,6 +10,7 @@ import pytest
 import ffscan
 from ffscan._jobs.stats.census import Census
 from ffscan._jobs.stats.tally import Tally
+from ffscan._keyspace.selection import Selection
 from ffscan._scan.options import Options
 from ffscan.state import key_slot
 from tests.faults.scenarios import READ_REPLICAS, SCENARIOS, Stage, atomic_scenarios
@@ -147,7 +148,7 @@ async def test_the_overcount_is_within_its_bound(stack, monkeypatch, scenario, a
 
 async def test_a_restart_that_repeats_a_pass_is_owned_up_to(new_server):
     fill(server := new_server(), 3000)
-    census = Census(ffscan.ScanState.start(), None, Options(count=100), 10)
+    census = Census(Selection(), ffscan.ScanState.start(), Options(count=100), 10)
     restarts = [server.restart]
 
     def restart_once(tally):

@@ -7,16 +7,19 @@ from ffscan._awaiting import must_be_awaited
 from ffscan._io.client import PATIENCE, Client
 from ffscan._jobs.cleaning.job import Changes, Cleaning, OnProgress
 from ffscan._jobs.cleaning.writes import Delete, Expire, Write
-from ffscan._keyspace.start import require_same, saved_state
+from ffscan._keyspace.selection import Keys, Selection
 from ffscan._keyspace.where import Where
 from ffscan._scan.options import Options
 from ffscan.state import ScanState
+from ffscan.state._filter import Patterns
 
 
 class Arguments(TypedDict, total=False):
     """The keyword arguments that both calls take, for signatures."""
 
-    match: bytes | str | None
+    match: Patterns
+    exclude: Patterns
+    keys: Keys
     type: str | None
     where: Where | None
     all_keys: bool
@@ -41,10 +44,8 @@ async def delete_keys(client: Client, **arguments: Unpack[Arguments]) -> Changes
 
     Args:
         client: A client from `ffscan.connect`.
-        match: A glob, as for SCAN. None takes every name.
-        type: A type's name, as for SCAN. None takes every type.
-        where: Further conditions.
-        all_keys: Must be true if none of those three narrows the selection.
+        match, exclude, keys, type, where: The selection, as for `scan`.
+        all_keys: Must be true if nothing but `exclude` narrows the selection.
         limit: The most keys to change in this call. With 0, it finds out whether any is left.
         keys_per_second: The most writes within any one second.
         dry_run: Write nothing, and report what would be changed.
@@ -90,7 +91,9 @@ async def _clean(
     client: Client,
     write: Write,
     *,
-    match: bytes | str | None = None,
+    match: Patterns = None,
+    exclude: Patterns = None,
+    keys: Keys = None,
     type: str | None = None,
     where: Where | None = None,
     all_keys: bool = False,
@@ -112,8 +115,9 @@ async def _clean(
     )
     job = Cleaning(
         write=write,
-        start=ScanState.start(match=match, type=type, shard=shard),
-        where=Where() if where is None else where,
+        selection=Selection.of(
+            match=match, exclude=exclude, keys=keys, type=type, where=where, shard=shard
+        ),
         options=options,
         all_keys=all_keys,
         limit=limit,
@@ -122,8 +126,5 @@ async def _clean(
         allow_eviction=allow_eviction,
     )
     # A state does not hold `where`, so it is never allowed to stand in for the selection.
-    saved = None
-    if resume is not None:
-        saved = saved_state(resume.state if isinstance(resume, Changes) else resume)
-        require_same(saved, job.start.filter, job.start.shard)
+    saved = job.selection.state_from(resume.state if isinstance(resume, Changes) else resume)
     return await job.run(client, saved, on_progress)

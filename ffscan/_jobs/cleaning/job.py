@@ -15,9 +15,9 @@ from ffscan._jobs.cleaning.writes import Expire, Sender, Write
 from ffscan._keyspace.facts import read_facts
 from ffscan._keyspace.pace import Pace
 from ffscan._keyspace.primaries import Surroundings
+from ffscan._keyspace.selection import Selection
 from ffscan._keyspace.selector import Selector, open_selector
 from ffscan._keyspace.walk import KeyWalk, open_walk
-from ffscan._keyspace.where import Where, check_where
 from ffscan._keyspace.writer import Outcome, Writer
 from ffscan._scan.options import Options
 from ffscan.state import KeyFilter, ScanState
@@ -58,11 +58,12 @@ class Changes:
 OnProgress = Callable[[Changes], object]
 
 
-def takes_every_key(wanted: KeyFilter, where: Where) -> bool:
-    """Whether nothing narrows the selection. A pattern such as `?*` narrows next to nothing."""
-    if where or wanted.type:
+def takes_every_key(selection: Selection) -> bool:
+    """Whether nothing but exceptions narrows it. A pattern such as `?*` narrows next to nothing."""
+    wanted = KeyFilter(selection.start.filter.patterns or None)
+    if selection.where or selection.keys or selection.start.filter.type:
         return False
-    length = len(wanted.match or b"") + 1
+    length = max(map(len, wanted.patterns), default=0) + 1
     return all(wanted.accepts_name(bytes([byte]) * length) for byte in range(0x21, 0x7F))
 
 
@@ -71,9 +72,7 @@ class Cleaning:
     """What to do to which keys. Making one checks it, and raises `ConfigError`."""
 
     write: Write
-    start: ScanState
-    """The pattern, type and shard, as a scan that has done nothing yet."""
-    where: Where = _checks.field(check_where)
+    selection: Selection
     options: Options
     all_keys: bool = _checks.field(_checks.flag, False)
     limit: int | None = _checks.field(_checks.whole(0, 10**18), None)
@@ -82,9 +81,10 @@ class Cleaning:
     allow_eviction: bool = _checks.field(_checks.flag, False)
 
     def __attrs_post_init__(self) -> None:
-        if self.start.filter.match == b"":
-            raise ConfigError("the pattern is empty; is it a variable that is not set?")
-        if takes_every_key(self.start.filter, self.where) and not self.all_keys:
+        wanted = self.selection.start.filter
+        if b"" in wanted.patterns + wanted.exclude:
+            raise ConfigError("a pattern is empty; is it a variable that is not set?")
+        if takes_every_key(self.selection) and not self.all_keys:
             raise ConfigError(
                 f"this would {self.write.verb} every key; narrow it with a pattern, a type or a "
                 "condition, or set all_keys to true"
@@ -99,8 +99,12 @@ class Cleaning:
         trusted: set[str] | None = None,
     ) -> Changes:
         """Do it. Runs that follow each other can share a `pace`, and the `trusted` primaries."""
-        state, columns, writes = resume or self.start, self.write.columns, not self.dry_run
-        async with open_selector(client, self.where, trusted) as selector:
+        state, columns, writes = (
+            resume or self.selection.start,
+            self.write.columns,
+            not self.dry_run,
+        )
+        async with open_selector(client, self.selection, trusted) as selector:
             await self._check_servers(selector)
             await selector.require(columns)
             async with open_walk(selector, state, self.options, columns, writes=writes) as walk:
@@ -158,9 +162,9 @@ class Cleaning:
 
     async def _send(self, selector: Selector, keys: list[bytes], is_first_try: bool) -> list[Any]:
         """A reply for each key. One for which no server vouches any longer is unfit."""
-        replies = dict[bytes, Any]()
+        replies, kind = dict[bytes, Any](), self.selection.start.filter.type
         for some, terms in await selector.terms_of(keys):
-            sender = Sender(selector.client, self.write, self.start.filter.type, self.where, terms)
+            sender = Sender(selector.client, self.write, kind, selector.where, terms)
             answers = await sender.send(some, to_one_node=is_first_try)
             if some == keys:
                 return answers

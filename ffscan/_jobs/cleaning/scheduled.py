@@ -11,13 +11,14 @@ from ffscan._jobs.cleaning.writes import Delete, Expire, Write
 from ffscan._jobs.cycle import uncovered
 from ffscan._jobs.dry_run import DryRun
 from ffscan._keyspace.pace import Pace
+from ffscan._keyspace.selection import Selection
 from ffscan._keyspace.where import Where
 from ffscan._runner.context import ScanContext, check_interval
 from ffscan._runner.results import ScanResult
 from ffscan._runner.site import BaseSite, Partitioning
 from ffscan._scan.options import Options
-from ffscan._text import plural
-from ffscan.state import ScanState
+from ffscan._text import plural, printable
+from ffscan.state._filter import Patterns
 
 
 @attrs.frozen(kw_only=True)
@@ -27,7 +28,8 @@ class _CleaningScanner:
     The arguments are those of `delete_keys` and `Where`. `limit` is for each cycle.
     """
 
-    match: str | None = None
+    match: Patterns = None
+    exclude: Patterns = None
     type: str | None = None
     no_ttl: bool = False
     idle_for: float | None = None
@@ -55,8 +57,13 @@ class _CleaningScanner:
     def _job(self, *, shard: tuple[int, int] | None, dry_run: bool) -> Cleaning:
         return Cleaning(
             write=self._write(),
-            start=ScanState.start(match=self.match, type=self.type, shard=shard),
-            where=Where(**{name: getattr(self, name) for name in attrs.fields_dict(Where)}),
+            selection=Selection.of(
+                match=self.match,
+                exclude=self.exclude,
+                type=self.type,
+                where=Where(**{name: getattr(self, name) for name in attrs.fields_dict(Where)}),
+                shard=shard,
+            ),
             options=Options(count=self.count, rate=self.rate, allow_non_covered_slots=True),
             all_keys=self.all_keys,
             limit=self.limit,
@@ -83,8 +90,9 @@ class _CleaningScanner:
         if done.limit_reached:
             limit = f"the limit of {plural(done.spent, 'key')} for a cycle"
             details.append(("limit_reached", f"has more keys to {job.write.verb} than {limit}"))
+        patterns = printable(b" ".join(done.state.filter.patterns)) or "*"
         findings = [
-            Finding(kind=kind, partition=ctx.partition, key=self.match or "*", detail=detail)
+            Finding(kind=kind, partition=ctx.partition, key=patterns, detail=detail)
             for kind, detail in details
         ]
         ctx.record(ScanResult(findings=findings))

@@ -4,24 +4,26 @@ import contextlib
 from collections.abc import AsyncIterator, Generator
 from typing import Literal, Unpack
 
-from ffscan import _checks
 from ffscan._bridge import Bridge, ReadAhead
 from ffscan._io.client import PATIENCE, open_client
 from ffscan._io.credentials import Access
 from ffscan._io.endpoint import Endpoint, parse_endpoint
 from ffscan._jobs.keys.pages import open_pages
-from ffscan._keyspace.start import Resume, starting_state
-from ffscan._keyspace.where import Where, check_where
+from ffscan._keyspace.selection import Keys, Resume, Selection, resumed_selection
+from ffscan._keyspace.where import Where
 from ffscan._scan.driver import Page
 from ffscan._scan.options import Options
 from ffscan._text import log
 from ffscan.state import ScanState
+from ffscan.state._filter import Patterns
 
 
 def scan_pages(
     url: str,
     *,
-    match: bytes | str | None = None,
+    match: Patterns = None,
+    exclude: Patterns = None,
+    keys: Keys = None,
     type: str | None = None,
     where: Where | None = None,
     shard: tuple[int, int] | None = None,
@@ -53,15 +55,18 @@ def scan_pages(
         patience=patience,
         rate=rate,
     )
-    _checks.optional(check_where)("where", where)
-    state = starting_state(match, type, shard, resume)
-    return _pages(parse_endpoint(url, **access), state, where, options)
+    selection, state = resumed_selection(
+        resume, match=match, exclude=exclude, keys=keys, type=type, where=where, shard=shard
+    )
+    return _pages(parse_endpoint(url, **access), selection, state, options)
 
 
 def scan_keys(
     url: str,
     *,
-    match: bytes | str | None = None,
+    match: Patterns = None,
+    exclude: Patterns = None,
+    keys: Keys = None,
     type: str | None = None,
     where: Where | None = None,
     shard: tuple[int, int] | None = None,
@@ -77,6 +82,8 @@ def scan_keys(
     pages = scan_pages(
         url,
         match=match,
+        exclude=exclude,
+        keys=keys,
         type=type,
         where=where,
         shard=shard,
@@ -100,13 +107,13 @@ def _keys(pages: Generator[Page, None, None]) -> Generator[bytes, None, None]:
 
 
 def _pages(
-    endpoint: Endpoint, state: ScanState, where: Where | None, options: Options
+    endpoint: Endpoint, selection: Selection, state: ScanState, options: Options
 ) -> Generator[Page, None, None]:
     @contextlib.asynccontextmanager
     async def connect_and_scan() -> AsyncIterator[AsyncIterator[Page]]:
         async with (
             open_client(endpoint, PATIENCE) as client,
-            open_pages(client, state, where, options) as pages,
+            open_pages(client, selection, state, options) as pages,
         ):
             yield pages
 

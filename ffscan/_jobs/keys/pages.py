@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Self, Unpack
 
-from ffscan import _checks
 from ffscan._io.client import Client
+from ffscan._keyspace.selection import Keys, Resume, Selection, resumed_selection, saved_state
 from ffscan._keyspace.selector import open_selector
-from ffscan._keyspace.start import Resume, saved_state, starting_state
 from ffscan._keyspace.walk import KeyWalk, open_walk
-from ffscan._keyspace.where import Where, check_where
+from ffscan._keyspace.where import Where
 from ffscan._scan.driver import Page, open_scan, take_step
 from ffscan._scan.options import Options, Tuning
 from ffscan.state import ScanState
+from ffscan.state._filter import Patterns
 from ffscan.state._work import as_scan
 
 Pages = contextlib.AbstractAsyncContextManager[AsyncIterator[Page]]
@@ -21,7 +21,9 @@ Pages = contextlib.AbstractAsyncContextManager[AsyncIterator[Page]]
 def scan(
     client: Client,
     *,
-    match: bytes | str | None = None,
+    match: Patterns = None,
+    exclude: Patterns = None,
+    keys: Keys = None,
     type: str | None = None,
     where: Where | None = None,
     shard: tuple[int, int] | None = None,
@@ -37,12 +39,14 @@ def scan(
 
     Args:
         client: A client from `ffscan.connect`.
-        match: A glob, as for SCAN. None takes every key.
+        match: A glob, as for SCAN, or several. None takes every name.
+        exclude: A glob or several. No key that fits one is taken.
+        keys: Look at just these keys, in place of a scan. It is read once, in a thread.
         type: A type's name, as for SCAN. None takes every type.
         where: Further conditions. None takes every key.
         shard: `(i, n)` takes the i-th of n shares of the slots, counted from 0.
         resume: The state of an earlier page or `ScanError`, or its token. It brings its own
-            `match`, `type` and `shard`, but `where` must be given again.
+            `match`, `exclude`, `type` and `shard`, but `keys` and `where` must be given again.
         rate: The most SCAN calls per second on each node. None means no cap.
         count: The most for SCAN's COUNT, which long names or a full server lower. None chooses one
             that holds a server for a millisecond or two.
@@ -54,9 +58,10 @@ def scan(
         ConfigError: An argument is wrong. `TokenError` if `resume` is of another scan or cluster.
         ScanError: While you iterate, if the scan cannot go on. Its `state` resumes it.
     """
-    _checks.optional(check_where)("where", where)
-    state = starting_state(match, type, shard, resume)
-    return open_pages(client, state, where, Options(rate=rate, **tuning))
+    selection, state = resumed_selection(
+        resume, match=match, exclude=exclude, keys=keys, type=type, where=where, shard=shard
+    )
+    return open_pages(client, selection, state, Options(rate=rate, **tuning))
 
 
 async def scan_step(client: Client, state: ScanState | str, **tuning: Unpack[Tuning]) -> Page:
@@ -69,19 +74,19 @@ async def scan_step(client: Client, state: ScanState | str, **tuning: Unpack[Tun
     return await take_step(client, as_scan(saved_state(state)), Options(**tuning))
 
 
-def open_pages(client: Client, state: ScanState, where: Where | None, options: Options) -> Pages:
-    """Without a condition, no key is looked at."""
-    if where:
-        return _open_selected(client, state, where, options)
+def open_pages(client: Client, selection: Selection, state: ScanState, options: Options) -> Pages:
+    """Without a condition or a list, no key is looked at."""
+    if selection.where or selection.keys:
+        return _open_selected(client, selection, state, options)
     return open_scan(client, as_scan(state), options)
 
 
 @contextlib.asynccontextmanager
 async def _open_selected(
-    client: Client, state: ScanState, where: Where, options: Options
+    client: Client, selection: Selection, state: ScanState, options: Options
 ) -> AsyncIterator[AsyncIterator[Page]]:
     async with (
-        open_selector(client, where) as selector,
+        open_selector(client, selection) as selector,
         open_walk(selector, state, options) as walk,
     ):
         yield _Selected(walk)

@@ -15,14 +15,15 @@ from ffscan._runner.handlers import call_handler
 from ffscan._scan.driver import Page
 from ffscan._scan.options import Options
 from ffscan.state import ScanState
+from ffscan.state._filter import Patterns
 
 
 @attrs.frozen(kw_only=True)
 class KeyspaceScanner:
     """Scans every key that matches, and calls `handler(ctx, page)` for each page that has keys.
 
-    `match`, `type`, `count` and `rate` are those of `scan`. A bad argument raises `ConfigError`.
-    The handler is async, or a plain function, which runs in a thread.
+    `match`, `exclude`, `type`, `count` and `rate` are those of `scan`. A bad argument raises
+    `ConfigError`. The handler is async, or a plain function, which runs in a thread.
 
     Delivery is at least once. If the handler raises, or takes longer than `handler_timeout`, the
     scan goes on with the other pages and the cycle is then reported as failed. The next cycle
@@ -36,7 +37,8 @@ class KeyspaceScanner:
 
     name: str = _checks.field(_checks.text)
     handler: Callable[[ScanContext, Page], object] = _checks.field(_checks.handler)
-    match: bytes | str | None = None
+    match: Patterns = None
+    exclude: Patterns = None
     type: str | None = None
     count: int | None = None
     rate: float | None = None
@@ -52,7 +54,7 @@ class KeyspaceScanner:
 
     def __attrs_post_init__(self) -> None:
         # These two check the scan's arguments, so that a mistake shows before the run.
-        ScanState.start(match=self.match, type=self.type)
+        ScanState.start(match=self.match, exclude=self.exclude, type=self.type)
         Options(count=self.count, rate=self.rate)
 
     async def scan_partition(self, ctx: ScanContext) -> None:
@@ -67,7 +69,7 @@ class KeyspaceScanner:
 
         await scan_cycle(
             ctx,
-            ScanState.start(match=self.match, type=self.type),
+            ScanState.start(match=self.match, exclude=self.exclude, type=self.type),
             Options(count=self.count, rate=self.rate),
             handle,
         )

@@ -9,12 +9,13 @@ from ffscan._io.client import PATIENCE, Client
 from ffscan._jobs.stats.result import KeyStats
 from ffscan._jobs.stats.tally import Tally
 from ffscan._keyspace.facts import Column
+from ffscan._keyspace.selection import Keys, Resume, Selection, resumed_selection
 from ffscan._keyspace.selector import open_selector
-from ffscan._keyspace.start import Resume, starting_state
 from ffscan._keyspace.walk import KeyWalk, open_walk
-from ffscan._keyspace.where import Where, check_where
+from ffscan._keyspace.where import Where
 from ffscan._scan.options import Options
 from ffscan.state import ScanState
+from ffscan.state._filter import Patterns
 
 TOP = 10
 _COLUMNS: tuple[Column, ...] = ("type", "ttl", "bytes")
@@ -23,7 +24,9 @@ _COLUMNS: tuple[Column, ...] = ("type", "ttl", "bytes")
 async def key_stats(
     client: Client,
     *,
-    match: bytes | str | None = None,
+    match: Patterns = None,
+    exclude: Patterns = None,
+    keys: Keys = None,
     type: str | None = None,
     where: Where | None = None,
     shard: tuple[int, int] | None = None,
@@ -41,10 +44,7 @@ async def key_stats(
 
     Args:
         client: A client from `ffscan.connect`.
-        match: A glob, as for SCAN. None takes every key.
-        type: A type's name, as for SCAN. None takes every type.
-        where: Further conditions. None takes every key.
-        shard: As for `scan`.
+        match, exclude, keys, type, where, shard: The selection, as for `scan`.
         resume: The state of a `ScanError`, or its token. The figures are then those of the rest
             of the keys, and are not `complete`.
         top: How many families, big keys and heavy slots to list, from 1 to 10,000.
@@ -60,7 +60,10 @@ async def key_stats(
     options = Options(
         count=count, rate=rate, patience=patience, allow_non_covered_slots=allow_non_covered_slots
     )
-    census = Census(starting_state(match, type, shard, resume), where, options, top)
+    selection, state = resumed_selection(
+        resume, match=match, exclude=exclude, keys=keys, type=type, where=where, shard=shard
+    )
+    census = Census(selection, state, options, top)
     await census.run(client)
     result = census.result()
     assert result
@@ -70,17 +73,16 @@ async def key_stats(
 class Census:
     """One count of the keys. It has a result also after it has failed or been cancelled."""
 
-    def __init__(self, state: ScanState, where: Where | None, options: Options, top: int) -> None:
-        _checks.optional(check_where)("where", where)
+    def __init__(self, selection: Selection, state: ScanState, options: Options, top: int) -> None:
         _checks.whole(1, 10_000)("top", top)
         self._state = state
-        self._where = where or Where()
+        self._selection = selection
         self._options = options
         self._top = top
         self._begun: tuple[KeyWalk, Tally] | None = None
 
     async def run(self, client: Client, on_page: Callable[[Tally], None] = lambda _: None) -> None:
-        async with open_selector(client, self._where) as selector:
+        async with open_selector(client, self._selection) as selector:
             unavailable = await selector.unanswerable(_COLUMNS)
             columns = [each for each in _COLUMNS if each not in unavailable]
             tally = Tally(
