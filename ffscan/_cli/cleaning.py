@@ -12,12 +12,13 @@ from ffscan._cli import formats, options
 from ffscan._cli.checkpoint import Checkpoint, claim
 from ffscan._cli.job import Job, with_work
 from ffscan._cli.logs import say
+from ffscan._cli.preview import Preview
 from ffscan._cli.progress import ProgressBar
 from ffscan._cli.signals import run_until_signal
 from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
 from ffscan._errors import ConfigError, Error, TokenError, describe
-from ffscan._io.client import open_client
+from ffscan._io.client import Client, open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._jobs.cleaning.job import Changes, Cleaning, takes_every_key
 from ffscan._jobs.cleaning.writes import Delete, Expire, Write
@@ -130,6 +131,8 @@ class _Command:
         self._job = job
         self._style = style
         self._out = Stdout(formats.terminator(style))
+        is_for_reading = job.dry_run and self._out.is_terminal and style == "lines"
+        self._preview = Preview() if is_for_reading else None
         self._bar = ProgressBar()
         self._started = time.monotonic()
         self._so_far = Changes(state=job.selection.start)
@@ -173,18 +176,26 @@ class _Command:
             topology = client.parts.discovery.view.topology
             state = with_work(self._so_far.state, self._fingerprint, topology)
             with self._bar:
-                done = await job.run(client, state, self._take)
+                done = await job.run(client, state, functools.partial(self._take, client))
+            if self._preview:
+                fate = "would be freed" if job.write == Delete() else f"would be {job.write.past}"
+                await self._out.write(self._preview.render(fate).encode())
             if self._checkpoint:
                 await self._out.wait_until_taken()
         return Status.CLEAN if done.complete else Status.UNCLEAN
 
-    async def _take(self, progress: Changes) -> None:
+    async def _take(self, client: Client, progress: Changes) -> None:
         self._so_far, self.surroundings = progress, progress.surroundings
         self._was_complete &= progress.state.complete
         self._note_spent()
         out = self._out
-        with self._bar.aside(out.is_terminal and bool(progress.keys)):
-            await out.write(formats.render(progress.keys, self._style, terminal=out.is_terminal))
+        if self._preview and progress.keys:
+            await self._preview.measure(client, progress.keys)
+        elif progress.keys:
+            with self._bar.aside(out.is_terminal):
+                await out.write(
+                    formats.render(progress.keys, self._style, terminal=out.is_terminal)
+                )
         self._printed += len(progress.keys)
         if self._checkpoint:
             self._checkpoint.note(progress.state)

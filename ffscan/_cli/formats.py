@@ -74,6 +74,12 @@ def _cells(facts: Facts, column: Column, *, as_json: bool) -> list[bytes]:
     return [b"%d" % size for size in facts.sizes]
 
 
+def shown(key: bytes, longest: int = 120) -> str:
+    """A key as `ffscan scan` shows it on a terminal, and cut short if it is very long."""
+    text = render([key], "lines", terminal=True).decode().removesuffix("\n")
+    return text if len(text) <= longest else text[: longest - 3] + "..."
+
+
 def quote(key: bytes) -> bytes:
     escaped = _NOT_PLAIN.sub(lambda found: b"\\x%02x" % ord(found[0]), key)
     return b'"%s"' % escaped

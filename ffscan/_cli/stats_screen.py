@@ -100,7 +100,7 @@ class _Tables:
         self._whole = stats.bytes or stats.keys
         self._keys_width = max(4, len(f"{stats.keys:,}"))
         names = [each.pattern for each in stats.families]
-        names += [_name(each.key) for each in stats.biggest]
+        names += [formats.shown(each.key) for each in stats.biggest]
         room = width - self._keys_width - _OTHER_COLUMNS
         longest = max(_SHORTEST_NAME, *map(len, names))
         self._bar_width = max(6, min(20, room - longest))  # Bars give way to names.
@@ -138,7 +138,7 @@ class _Tables:
             ttl = "none" if each.ttl is None else _roughly(each.ttl)
             if "ttl" in self._stats.unavailable:
                 ttl = ""
-            self._add(table, _name(each.key), None, each.bytes, ttl, each.type or "")
+            self._add(table, formats.shown(each.key), None, each.bytes, ttl, each.type or "")
         return table
 
     def _expiries(self) -> Table:
@@ -163,7 +163,7 @@ class _Tables:
     def _slots(self) -> Table:
         table = self._table("Heaviest slots")
         for each in self._stats.slots[:_SLOTS_SHOWN]:
-            tag = "" if each.tag is None else f" {{{_name(each.tag)}}}"
+            tag = "" if each.tag is None else f" {{{formats.shown(each.tag)}}}"
             self._add(table, f"{each.slot}{tag} on {printable(each.node)}", each.keys, each.bytes)
         return table
 
@@ -195,12 +195,6 @@ class _Tables:
             return "#" * round(share * self._bar_width)
         blocks, eighths = divmod(round(share * self._bar_width * 8), 8)
         return "█" * blocks + " ▏▎▍▌▋▊▉"[eighths].strip()
-
-
-def _name(key: bytes) -> str:
-    """A key as `ffscan scan` shows it on a terminal, and cut short if it is very long."""
-    shown = formats.render([key], "lines", terminal=True).decode().removesuffix("\n")
-    return shown if len(shown) <= 120 else shown[:117] + "..."
 
 
 def _roughly(seconds: float) -> str:

@@ -52,6 +52,12 @@ class Vitals:
     def is_replica(self) -> bool:
         return self.text("role") == "slave"
 
+    @property
+    def replica_offsets(self) -> dict[str, int]:
+        """How much of the stream each connected replica has confirmed, by its address."""
+        rows = self.table("slave[0-9]{1,9}").values()
+        return {f"{row.get('ip')}:{row.get('port')}": _whole(row.get("offset", "")) for row in rows}
+
     @functools.cached_property
     def _dbs(self) -> dict[int, dict[str, str]]:
         return {int(name[2:]): row for name, row in self.table("db[0-9]{1,9}").items()}

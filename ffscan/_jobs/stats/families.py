@@ -46,6 +46,7 @@ _IDS = re.compile(
 _ADDRESSES = re.compile(r"(?<![\w.+*-])[\w.+*-]+@[\w.*-]+")
 _NEIGHBOURING_STARS = re.compile(r"\*(?:[._-]?\*)+")
 _SEPARATOR = re.compile(r"[:/|{}#=._ -]")
+_EXAMPLES = 3
 
 
 @attrs.define
@@ -56,11 +57,13 @@ class Totals:
     size: int = 0
     without_ttl: int = 0
     types: dict[bytes, int] = attrs.field(factory=dict)
+    examples: list[bytes] = attrs.field(factory=list)
 
     def add(self, other: "Totals") -> None:
         self.keys += other.keys
         self.size += other.size
         self.without_ttl += other.without_ttl
+        self.examples += other.examples[: _EXAMPLES - len(self.examples)]
         for name, count in other.types.items():
             self.types[name] = self.types.get(name, 0) + count
 
