@@ -1,0 +1,21 @@
+"""What a preview shows in a terminal."""
+
+import re
+
+from tests.support.running import cli, on_terminal
+
+
+def test_a_terminal_gets_families_and_a_total_where_a_pipe_gets_every_key(server):
+    server.call("DEBUG", "POPULATE", 3000, "tmp:job", 1000)
+    server.call("DEBUG", "POPULATE", 20, "tmp:[b]", 10)
+    server.call("DEBUG", "POPULATE", 5, "tmp:keep")
+    arguments = "delete", server.url, "--match", "tmp:*", "--exclude", "tmp:keep:*"
+    screen = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", on_terminal(*arguments).decode())
+    size = sum(server.pipe(("MEMORY", "USAGE", key) for key in server.call("KEYS", "tmp:[^k]*")))
+    assert re.search(
+        r"tmp:job:\* +3,000 +3\.\d MB\s+(tmp:job:\d+\s+){3}tmp:\\\[b\]:\* +20 ", screen
+    )
+    assert re.search(rf"3,020 keys of {size / 1e6:.1f} MB would be freed", screen)
+    assert "keep" not in screen
+    assert len(cli(*arguments).stdout.splitlines()) == 3020
+    assert server.call("DBSIZE") == 3025
