@@ -1,10 +1,12 @@
 """Keys as output records. Every format is lossless, and gives exactly one record per key.
 
 A key that cannot stand bare is put in double quotes, with `\\xNN` for each byte that is not
-printable ASCII, and for `"` and `\\`. A bare key never starts with a double quote.
+printable ASCII, and for `"` and `\\`. A bare key never starts with a double quote, and
+`key_lists.py` cannot take it for anything else.
 """
 
 import base64
+import codecs
 import json
 import math
 import re
@@ -15,9 +17,18 @@ from ffscan._text import printable
 
 COLUMNS = ("type", "ttl", "bytes")
 """What a record can have besides its key."""
+TORN = b"\t(cut short)"
+"""Ends the half of a record that a crash has left, so that it cannot pass for a shorter key."""
 
 _PLAIN = bytes(set(range(0x20, 0x7F)) - set(b'"\\'))
 _NOT_PLAIN = re.compile(b"[^%s]" % re.escape(_PLAIN))
+_QUOTED = re.compile(rb'"((?:[^"\\]|\\x[0-9a-fA-F]{2})*)"')
+_LIKE_JSON = re.compile(rb'[\[{ ]*"')
+# A module's type has nine characters.
+_WITH_COLUMNS = re.compile(
+    rb"([^\t]*)(?:\t(?:-1|\d+|string|list|z?set|hash|stream|array|[\w-]{9})){1,3}"
+)
+_MISLEADING_STARTS = b'"', codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 
 
 def terminator(style: str) -> bytes:
@@ -29,16 +40,17 @@ def render(keys: list[bytes], style: str, *, terminal: bool) -> bytes:
     if not keys:
         return b""
     # Most pages need no escape at all, and one test of the whole page is far quicker.
-    all_plain = all(keys) and not b"".join(keys).translate(None, _PLAIN)
+    joined = b"".join(keys)
+    all_plain = all(keys) and not joined.translate(None, _PLAIN)
     if style == "jsonl" and all_plain:
         return b'{"key": "%s"}\n' % b'"}\n{"key": "'.join(keys)
     if style == "jsonl":
         records = [_as_json(key) for key in keys]
-    elif all_plain:
+    elif all_plain and (b" " not in joined or keys == list(map(bytes.strip, keys))):
         records = keys
     else:
-        is_safe = _has_no_nul if style == "nul" and not terminal else _is_printable
-        records = [key if is_safe(key) and key[:1] != b'"' else quote(key) for key in keys]
+        is_bare = is_bare_between_nuls if style == "nul" and not terminal else is_bare_on_a_line
+        records = [key if is_bare(key) else quote(key) for key in keys]
     return terminator(style).join(records) + terminator(style)
 
 
@@ -85,12 +97,31 @@ def quote(key: bytes) -> bytes:
     return b'"%s"' % escaped
 
 
-def _has_no_nul(key: bytes) -> bool:
-    return b"\0" not in key
+def unquote(field: bytes) -> bytes | None:
+    """What `quote` was given, or None if this is not a quoted key."""
+    quoted = _QUOTED.fullmatch(field)
+    if not quoted:
+        return None
+    return re.sub(rb"\\x(..)", lambda found: bytes([int(found[1], 16)]), quoted[1])
 
 
-def _is_printable(key: bytes) -> bool:
-    return bool(key) and key.decode(errors="surrogateescape").isprintable()
+def without_columns(record: bytes) -> bytes:
+    """A record of `lines` or `nul`, less what `render_facts` has put after its key."""
+    found = _WITH_COLUMNS.fullmatch(record) if b"\t" in record else None
+    return found[1] if found else record
+
+
+def is_bare_between_nuls(key: bytes) -> bool:
+    """Text in UTF-16 or UTF-32, if it is split at its NULs, has empty pieces or lone newlines."""
+    if key in (b"", b"\n") or b"\0" in key or key.startswith(_MISLEADING_STARTS):
+        return False
+    return without_columns(key) == key and not key.endswith(TORN)
+
+
+def is_bare_on_a_line(key: bytes) -> bool:
+    if not key or key != key.strip() or _LIKE_JSON.match(key):
+        return False
+    return key.decode(errors="surrogateescape").isprintable()
 
 
 def _as_json(key: bytes) -> bytes:

@@ -70,12 +70,15 @@ def _gathering_selection(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def call(match: tuple[str, ...], keys_from: str | None, **flags: Any) -> Any:
+        written = [each for each in flags.values() if isinstance(each, Path)]
         selection = Selection.of(
             match=match or None,
-            keys=None if keys_from is None else read_keys(keys_from),
+            keys=None if keys_from is None else read_keys(keys_from, written),
             where=Where(**{name: flags.pop(name) for name in attrs.fields_dict(Where)}),
             **{name: flags.pop(name) for name in ("exclude", "type", "shard")},
         )
+        if selection.keys:
+            selection.keys.load()  # So that a bad list shows before anything else is done.
         return command(selection=selection, **flags)
 
     return call

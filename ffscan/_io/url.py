@@ -51,6 +51,7 @@ _SCHEME = r"(?:redis|valkey)s?(?:\+sentinel)?|" + "|".join(map(re.escape, _UNIX_
 _BETWEEN_URLS = re.compile(rf"[,;]\s*(?=(?:{_SCHEME})://)", re.I)
 _QUOTES = ('""', "''", "``", "\u201c\u201d", "\u2018\u2019")
 _ASSIGNMENT = re.compile(r"^(?:export\s+)?\w+\s*=\s*(?=\W?[\w+]+://)")
+_PLACEHOLDER = re.compile(r"^\$|^%\w+%$|^\{\{|(?<=[:/@=,])\$\{[A-Za-z_]\w*(:?-[^}]*)?\}")
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -82,6 +83,11 @@ def split_url(text: object) -> Url:
         raise ConfigError(
             "PostgreSQL has no keys or Redis indexes to scan, and only the suspension timeout "
             "scanner runs on it; give a redis:// or valkey:// URL"
+        )
+    if _PLACEHOLDER.search(unwrap(text)):
+        raise ConfigError(
+            "the URL names a variable, and ffscan expands none; leave the URL out and set "
+            f"FFSCAN_URL, or pass just the password in {PASSWORD_VARIABLE}"
         )
     urls = [_split_one(each.strip()) for each in _BETWEEN_URLS.split(unwrap(text))]
     if any(each != urls[0] for each in urls):

@@ -17,6 +17,7 @@ from ffscan._errors import ConfigError, Error
 from ffscan._io.client import Client
 from ffscan._scan.driver import Page
 from ffscan._scan.options import Options
+from ffscan._text import log
 from ffscan.state import ALL_SLOTS, ScanState, SlotSet, key_slot
 from ffscan.state._budget import USUAL_BYTES
 from ffscan.state._slots import SLOT_COUNT
@@ -45,6 +46,7 @@ class KeyList:
             return
         digest = hashlib.blake2b(digest_size=12)
         try:
+            self._table.execute("PRAGMA journal_mode = OFF")
             self._table.execute("CREATE TABLE listed (slot, key)")
             self._table.executemany("INSERT INTO listed VALUES (?, ?)", map(_row, self._source))
             self._table.execute("CREATE INDEX in_order ON listed (slot, key)")
@@ -54,9 +56,11 @@ class KeyList:
         except sqlite3.OperationalError as error:
             raise Error(
                 f"cannot keep the list of keys in a temporary file: {error}; "
-                "set TMPDIR to a folder with room for three times the list"
+                "set TMPDIR to a folder with room for four times the list"
             ) from None
         self.digest = digest.hexdigest()
+        if not self.count:
+            log.warning("the list of keys is empty, so no key is selected")
 
     async def pages(
         self, client: Client, state: ScanState, options: Options

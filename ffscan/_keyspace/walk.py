@@ -19,6 +19,7 @@ from ffscan._io.endpoint import Endpoint
 from ffscan._keyspace.facts import Column, Facts
 from ffscan._keyspace.selector import Selector
 from ffscan._scan.driver import Page, open_scan
+from ffscan._scan.hints import Hints, check_excludes
 from ffscan._scan.observe import survey
 from ffscan._scan.options import Options
 from ffscan._tasks import back_off, background
@@ -54,10 +55,12 @@ async def open_walk(
     """Walk from `state`, and read `columns` for each selected key.
 
     Raises:
+        ConfigError: It `writes`, and an exclude does not look like a glob.
         TokenError: `state` belongs elsewhere.
         ScanError: The walk cannot go on. Its `state` resumes it, and its `__cause__` may be an
             `UnanswerableError`.
     """
+    check_excludes(state.filter.exclude, writes=writes)
     walk = KeyWalk(selector, state, options, columns)
     if selector.columns or columns or writes or state.work:
         await walk.take_up(writes=writes)
@@ -107,6 +110,10 @@ class KeyWalk:
         self._send, self._receive = trio.open_memory_channel[_Place](_PAGES_AHEAD)
         self._next: _Place | None = None
         self._missed = _Missed()
+        self._hints = Hints(state)
+        """For a job. A plain scan gives its own."""
+        self._any_exists: bool | None = None
+        """Whether any key that was judged was there. None before the first."""
         self._is_closed = False
         self._wait = trio.CancelScope()
 
@@ -181,6 +188,7 @@ class KeyWalk:
         try:
             if self._state.work:
                 await self._scan_until_reviewed(nursery)
+                self._give_hints()
             else:
                 await self._scan(nursery, SlotSet(), _Missed())
                 await self.selector.primaries.hear_all()
@@ -188,6 +196,11 @@ class KeyWalk:
             end.result = error
         end.is_filled.set()
         await self._send.send(end)
+
+    def _give_hints(self) -> None:
+        self._hints.give()
+        if self.selector.selection.keys and self._any_exists is False and not self._saved.origin:
+            log.warning("no listed key was found; check the database, and the form of the list")
 
     async def _scan_until_reviewed(self, nursery: trio.Nursery) -> None:
         repeats, second_look, missed = Repeats(self.options.patience), SlotSet(), _Missed()
@@ -224,6 +237,7 @@ class KeyWalk:
         """In the slots of `second_look`, only the keys that were `missed` get a turn."""
         async with self._open_pages(attrs.evolve(self._state, work=None)) as pages:
             async for page in pages:
+                self._hints.note(page.keys)
                 if second_look:
                     page = Page(list(_due(page.keys, second_look, missed)), page.state)
                 place = _Place()
@@ -242,6 +256,8 @@ class KeyWalk:
         try:
             facts, place.gone = await self.selector.judge(page.keys, self._columns)
             place.result = KeyBatch(facts, len(page.keys), page.state)
+            if page.keys:
+                self._any_exists = self._any_exists or len(place.gone) < len(page.keys)
         except Error as error:
             place.result = error
         place.is_filled.set()

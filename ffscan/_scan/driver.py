@@ -16,6 +16,7 @@ import trio
 from ffscan._errors import Error, ScanError
 from ffscan._io.client import Client
 from ffscan._io.faults import scan_closed
+from ffscan._scan.hints import Hints
 from ffscan._scan.notices import Notices, report_missing_type
 from ffscan._scan.observe import Observer
 from ffscan._scan.options import Options
@@ -88,6 +89,7 @@ class _Progress:
             patience=options.patience, allow_non_covered_slots=options.allow_non_covered_slots
         )
         self._notices = Notices()
+        self._hints = Hints(state)
         self._observer = Observer(client, state.filter, options, self._notices)
         name = state.filter.type
         self._unseen_type = None if state.origin or isinstance(name, KeyType) else name
@@ -122,6 +124,9 @@ class _Progress:
             raise
         self._notices.note(self.state, observation, taken)
         self.state, self._watch = taken.state, taken.watch
+        self._hints.note(taken.keys)
+        if self.finished:
+            self._hints.give()
         if taken.keys:
             self._unseen_type = None
         elif self._unseen_type and self.finished:

@@ -43,6 +43,21 @@ def escape(text: bytes) -> bytes:
     return re.sub(rb"[*?\[\]\\]", rb"\\\g<0>", text)
 
 
+def masked(pattern: bytes) -> bytes:
+    """The pattern with `_` over each escape and the inside of each class.
+
+    An escaped letter stays, since a glob has no need of one.
+    """
+
+    def mask(token: re.Match[bytes]) -> bytes:
+        text = token[0]
+        if text.startswith(b"[") and len(text) > 1:
+            return b"[" + b"_" * (len(text) - 2) + b"]"
+        return b"__" if len(text) == 2 and token["literal"] and not text[1:].isalpha() else text
+
+    return _TOKEN.sub(mask, pattern)
+
+
 def pinned_slot(pattern: bytes | str) -> int | None:
     """The slot of every key that `pattern` matches, or None if they may lie in several.
 

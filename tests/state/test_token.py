@@ -62,7 +62,7 @@ def test_every_cut_and_every_changed_character_is_refused():
 @pytest.mark.parametrize(
     ("token", "reason"),
     [
-        (TOKEN.replace("ffs1", "ffs4", 1), "newer ffscan"),
+        (TOKEN.replace("ffs1", "ffs5", 1), "newer ffscan"),
         (TOKEN + "A" * 2**20, "oversized"),
         (b"x", "is text"),
     ],

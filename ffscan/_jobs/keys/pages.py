@@ -10,6 +10,7 @@ from ffscan._keyspace.selector import open_selector
 from ffscan._keyspace.walk import KeyWalk, open_walk
 from ffscan._keyspace.where import Where
 from ffscan._scan.driver import Page, open_scan, take_step
+from ffscan._scan.hints import check_excludes
 from ffscan._scan.options import Options, Tuning
 from ffscan.state import ScanState
 from ffscan.state._filter import Patterns
@@ -78,6 +79,7 @@ def open_pages(client: Client, selection: Selection, state: ScanState, options: 
     """Without a condition or a list, no key is looked at."""
     if selection.where or selection.keys:
         return _open_selected(client, selection, state, options)
+    check_excludes(state.filter.exclude, writes=False)
     return open_scan(client, as_scan(state), options)
 
 

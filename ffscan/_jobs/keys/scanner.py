@@ -1,6 +1,6 @@
 """A ready-made scanner that scans the whole keyspace on a schedule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ClassVar
 
 import attrs
@@ -13,9 +13,16 @@ from ffscan._runner.again import Again
 from ffscan._runner.context import ScanContext, check_interval
 from ffscan._runner.handlers import call_handler
 from ffscan._scan.driver import Page
+from ffscan._scan.hints import check_excludes
 from ffscan._scan.options import Options
 from ffscan.state import ScanState
 from ffscan.state._filter import Patterns
+
+
+def _lasting(patterns: Patterns) -> Patterns:
+    """Every cycle reads the patterns, and an iterator would give them only once."""
+    is_several = isinstance(patterns, Iterable) and not isinstance(patterns, bytes | str)
+    return tuple(patterns) if is_several else patterns  # type: ignore[arg-type]
 
 
 @attrs.frozen(kw_only=True)
@@ -37,8 +44,8 @@ class KeyspaceScanner:
 
     name: str = _checks.field(_checks.text)
     handler: Callable[[ScanContext, Page], object] = _checks.field(_checks.handler)
-    match: Patterns = None
-    exclude: Patterns = None
+    match: Patterns = attrs.field(default=None, converter=_lasting)
+    exclude: Patterns = attrs.field(default=None, converter=_lasting)
     type: str | None = None
     count: int | None = None
     rate: float | None = None
@@ -54,8 +61,9 @@ class KeyspaceScanner:
 
     def __attrs_post_init__(self) -> None:
         # These two check the scan's arguments, so that a mistake shows before the run.
-        ScanState.start(match=self.match, exclude=self.exclude, type=self.type)
+        start = ScanState.start(match=self.match, exclude=self.exclude, type=self.type)
         Options(count=self.count, rate=self.rate)
+        check_excludes(start.filter.exclude, writes=True)  # The handler may write.
 
     async def scan_partition(self, ctx: ScanContext) -> None:
         """Make one scan. Then raise if it left slots out, or if the handler failed."""
