@@ -106,6 +106,16 @@ def test_a_preview_can_be_piped_to_a_delete(cluster, tmp_path):
     assert {key for each in cluster.primaries for key in each.call("KEYS", "*")} == kept
 
 
+def test_a_delete_from_a_list_goes_on_from_its_checkpoint(cluster, tmp_path):
+    keys = sorted(fill(cluster, 300))
+    (tmp_path / "l").write_bytes(b"\n".join(keys[1:]))
+    line = "ffscan delete --keys-from l --checkpoint c --count 20 --yes --max "
+    first, second = (shell(line + most, cluster, tmp_path) for most in ("150", "300"))
+    assert (first.returncode, second.returncode) == (3, 0)
+    assert sorted((first.stdout + second.stdout).encode().split()) == keys[1:]
+    assert cluster.call("EXISTS", keys[0])
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [

@@ -70,9 +70,16 @@ def test_a_token_brings_its_patterns_and_refuses_others(cluster):
         ffscan.scan_keys(cluster.url, resume=token, exclude=[])
 
 
-def test_a_scanner_keeps_patterns_that_came_from_an_iterator():
-    scanner = ffscan.KeyspaceScanner(name="n", handler=print, exclude=iter(["a*", "b*"]))
-    assert scanner.exclude == ("a*", "b*")
+async def test_a_scanner_takes_several_patterns_even_from_an_iterator(cluster):
+    wanted, seen = two_but_one(cluster), set()
+    scanner = ffscan.KeyspaceScanner(
+        name="n",
+        handler=lambda _, page: seen.update(page.keys),
+        match=["tmp:*", "old:*"],
+        exclude=iter(["tmp:keep:*"]),
+    )
+    await ffscan.run_scanners(ffscan.Config(cluster.url, scanners=[scanner], cycles=1))
+    assert seen == wanted
 
 
 def test_a_config_file_takes_lists_of_patterns(server, tmp_path):
