@@ -1,9 +1,8 @@
 """A state as text: `ffs<version>.` and then URL-safe base64 of a checksum and deflated JSON.
 
 Tokens outlive releases. Never change what a version means: add one, and keep reading the old.
-Version 2 adds the shard as a last field, version 3 a job's work and what has been assumed, and
-version 4 further patterns, those to exclude, and the digest of a job's list of keys. A state is
-written in the lowest version that holds it.
+Version 2 adds the shard as a last field, and version 3 a job's work, what has been assumed, further
+patterns and those to exclude. A state is written in the lowest version that holds it.
 """
 
 import base64
@@ -30,16 +29,11 @@ from ffscan.state._model import (
 from ffscan.state._slots import ALL_SLOTS, Slots, SlotSet
 from ffscan.state._topology import Assumption, Node
 
-VERSION = 4
+VERSION = 3
 MAX_TOKEN_LENGTH = 1 << 20
 _MAX_JSON_BYTES = 16 << 20
 _CHECKSUM_BYTES = 6
-_LACKING: dict[int, list[Any]] = {
-    1: [UNSHARDED, None, [], [], [], ""],
-    2: [None, [], [], [], ""],
-    3: [[], [], ""],
-    4: [],
-}
+_LACKING: dict[int, list[Any]] = {1: [UNSHARDED, None, [], [], []], 2: [None, [], [], []], 3: []}
 """The last fields, as they are for a version that does not have them."""
 
 
@@ -61,10 +55,7 @@ def encode(state: ScanState) -> str:
         version = 3
         names = sorted(each.name for each in state.assumed)
         fields += [state.shard, state.work and _work_fields(state.work), names]
-        latest = [further, _texts(state.filter.exclude), state.work.listed if state.work else ""]
-        if any(latest):
-            version = 4
-            fields += latest
+        fields += [further, _texts(state.filter.exclude)]
     elif state.shard != UNSHARDED:
         version = 2
         fields.append(state.shard)
@@ -166,11 +157,11 @@ def _work_fields(work: Work) -> list[Any]:
         [n.id, n.process, n.stream, n.epoch, n.sent, n.received, _hex(n.owned)] for n in work.since
     ]
     flags = work.writes, work.has_same_primaries, work.is_done
-    return [since, _hex(work.gone), _hex(work.roamed), *flags, work.place]
+    return [since, _hex(work.gone), _hex(work.roamed), *flags, work.place, work.listed]
 
 
-def _work(listed: str, *fields: Any) -> Work:
-    since, gone, roamed, writes, has_same_primaries, is_done, place = fields
+def _work(*fields: Any) -> Work:
+    since, gone, roamed, writes, has_same_primaries, is_done, place, listed = fields
     return Work(
         since=tuple(_primary(*each) for each in since),
         writes=writes,
@@ -196,7 +187,7 @@ def _is_founded(current: Pass) -> bool:
 
 def _state(*fields: Any) -> ScanState:
     match, type_name, sets, passes, trust_cursors, survey_due, origin, *later = fields
-    shard, work, assumed, further, exclude, listed = later
+    shard, work, assumed, further, exclude = later
     patterns = None if match is None else map(stored_pattern, [match, *further])
     slots_of_shard(shard)  # Refuses one that does not exist.
     done, skipped, dropped, oversized, replica_slots = map(_slots, sets)
@@ -214,6 +205,6 @@ def _state(*fields: Any) -> ScanState:
         survey_due=survey_due,
         origin=origin,
         shard=tuple(shard),
-        work=work and _work(listed, *work),
+        work=work and _work(*work),
         assumed=frozenset(Assumption[name] for name in assumed),
     )

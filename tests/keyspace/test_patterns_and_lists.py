@@ -218,7 +218,7 @@ async def test_an_exclude_that_is_no_glob_stops_a_write_and_warns_a_reader(serve
 
 def test_only_a_state_that_needs_it_has_the_newest_token():
     assert ScanState.start(match="a*").to_token().startswith("ffs1.")
-    assert ScanState.start(**TWO_BUT_ONE).to_token().startswith("ffs4.")
+    assert ScanState.start(**TWO_BUT_ONE).to_token().startswith("ffs3.")
 
 
 @pytest.mark.parametrize("url", ["${X}", "$X", "redis://${HOST}:6379", "redis://:${PW}@127.0.0.1"])
