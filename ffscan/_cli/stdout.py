@@ -12,6 +12,7 @@ import termios
 
 import trio
 
+from ffscan._cli.formats import TORN
 from ffscan._errors import Error
 from ffscan._tasks import run_in_thread
 
@@ -66,12 +67,12 @@ class Stdout:
             await trio.sleep(0.01)
 
     def end_torn_record(self) -> None:
-        """If a crash left half a record in the file, keep the next one from being glued to it."""
+        """If a crash left half a record in the file, end it so that it passes for no key."""
         if stat.S_ISREG(self._mode):
             with contextlib.suppress(OSError), open("/dev/stdout", "rb") as file:
                 file.seek(-1, os.SEEK_END)
                 if file.read() != self._terminator:
-                    os.write(_FD, self._terminator)
+                    os.write(_FD, TORN + self._terminator)
 
     def _write(self, records: bytes) -> None:
         # A pipe takes up to PIPE_BUF bytes whole or not at all, so no kill cuts a record in two.

@@ -106,7 +106,7 @@ def test_a_torn_record_is_not_glued_to_the_next(server, tmp_path):
         started("scan", server.url, "--checkpoint", checkpoint, stdout=file) as process,
     ):
         assert process.wait() == 0
-    assert out.read_bytes() == b"ke\nkey:0\n"
+    assert out.read_bytes() == b"ke\t(cut short)\nkey:0\n"
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused_and_kept(server, cluster, tmp_path):
