@@ -19,6 +19,11 @@ JOB_CHECKPOINT_1 = (
     '{"ffscan_checkpoint": 1, "command": "expire", "terms": {"no_ttl": true, "idle_for": 60.0, '
     f'"larger_than": 1000, "ttl": 5.0}}, "counters": {{"changed": 7}}, "token": "{TOKEN_2}"}}\n'
 )
+BACKUP_1 = bytes.fromhex(
+    "66667363616e206261636b75700a00010000000000000007000000000000006b139e540f000000000000000700"
+    "0000000000002fec5eb742f8eac0f9010000000000000001000000000000001d6b404c000000000000428d1a94"
+    "a200000000c00a0900be6d06895a28000a"
+)
 CONFIG_1 = """
 url = "redis://host"
 password_file = "password"
@@ -93,3 +98,10 @@ def test_a_checkpoint_of_a_job_of_version_1(tmp_path):
     checkpoint = Checkpoint(tmp_path / "checkpoint", None, Job("expire", where, (1, 4), {"ttl": 5}))
     assert checkpoint.load() == ScanState.from_token(TOKEN_2)
     assert checkpoint.counters == {"changed": 7}
+
+
+async def test_a_backup_of_version_1_is_restored(server, tmp_path):
+    (tmp_path / "backup").write_bytes(BACKUP_1)
+    async with ffscan.connect(server.url) as client:
+        assert await ffscan.restore_keys(client, tmp_path / "backup") == ffscan.Restored(restored=1)
+    assert (server.call("GET", "k"), server.call("TTL", "k") > 10**9) == (b"10", True)

@@ -11,6 +11,7 @@ import click
 from ffscan._cli import formats, options
 from ffscan._cli.checkpoint import Checkpoint, claim
 from ffscan._cli.job import Job, with_work
+from ffscan._cli.lock import is_open_as
 from ffscan._cli.logs import say
 from ffscan._cli.preview import Preview
 from ffscan._cli.progress import ProgressBar
@@ -20,7 +21,9 @@ from ffscan._cli.stdout import Stdout
 from ffscan._errors import ConfigError, Error, TokenError, describe
 from ffscan._io.client import Client, open_client
 from ffscan._io.endpoint import Endpoint
+from ffscan._jobs.backup.file import BackupFile, open_backup
 from ffscan._jobs.cleaning.job import Changes, Cleaning, takes_every_key
+from ffscan._jobs.cleaning.saving import MAX_KEY_SIZE
 from ffscan._jobs.cleaning.writes import Delete, Expire, Write
 from ffscan._keyspace.primaries import Surroundings
 from ffscan._keyspace.selection import Selection
@@ -40,6 +43,14 @@ _common_flags = options.all_of(
         help="Change at most N keys, in all runs from one checkpoint together.",
     ),
     click.option("--keys-per-second", type=float, metavar="N", help="At most N in any second."),
+    click.option("--backup", type=options.PATH, help="Save each key here first, for `restore`."),
+    click.option("--no-backup", is_flag=True, help="Delete by idle time without a backup."),
+    click.option(
+        "--max-key-size",
+        type=options.SIZE,
+        default=MAX_KEY_SIZE,
+        help="With --backup, leave larger keys alone. The default is 10MB.",
+    ),
     options.checkpoint,
     options.key_format,
     options.tuning,
@@ -88,9 +99,18 @@ def _clean(
     keys_per_second: float | None,
     checkpoint: Path | None,
     style: str,
+    backup: Path | None,
+    no_backup: bool,
+    max_key_size: int,
     allow_eviction: bool = False,
     **tuning: Any,
 ) -> Status:
+    if backup and no_backup:
+        raise ConfigError("--backup and --no-backup contradict each other; give one")
+    if backup and (is_open_as(backup, 1) or is_open_as(backup, 2)):
+        raise ConfigError(f"the output goes to backup {backup}; send it to another file")
+    if backup and checkpoint and backup.resolve() == checkpoint.resolve():
+        raise ConfigError("the backup and the checkpoint are one file; name two")
     if checkpoint:
         click.get_current_context().with_resource(claim(checkpoint))
     if takes_every_key(selection) and not all_keys:
@@ -107,7 +127,10 @@ def _clean(
         keys_per_second=keys_per_second,
         dry_run=not yes,
         allow_eviction=allow_eviction,
+        backup=False if no_backup else backup,
+        max_key_size=max_key_size,
     )
+    job.require_backup_choice()
     command = _Command(job, style, checkpoint)
     try:
         status = run_until_signal(functools.partial(command.run, endpoint))
@@ -142,14 +165,21 @@ class _Command:
         self._was_complete = False
         self._checkpoint: Checkpoint | None = None
         """None in a preview, which reads the file and never writes it."""
+        self._backup: BackupFile | None = None
         if path:
             self._open_checkpoint(path)
+        else:
+            self._open_backup(None)
+
+    def _open_backup(self, resumed: int | None) -> None:
+        if self._job.backup and not self._job.dry_run:
+            opening = open_backup(self._job.backup, resumed)
+            self._backup = click.get_current_context().with_resource(opening)
 
     def _open_checkpoint(self, path: Path) -> None:
         job, selection = self._job, self._job.selection
-        identity = Job(
-            job.write.verb, selection.where, selection.start.shard, attrs.asdict(job.write)
-        )
+        settings = {**attrs.asdict(job.write), "backup": bool(job.backup)}
+        identity = Job(job.write.verb, selection.where, selection.start.shard, settings)
         checkpoint = Checkpoint(path, self._out, identity)
         if job.limit is not None and path.exists() and not path.stat().st_size:
             raise TokenError(
@@ -162,6 +192,9 @@ class _Command:
             self._spent_before = checkpoint.counters.get("spent", 0)
             self._was_complete = saved.complete
             self._out.end_torn_record()
+        self._open_backup(checkpoint.counters.get("backup_id"))
+        if self._backup:
+            checkpoint.counters["backup_id"] = self._backup.id
         if not job.dry_run:
             checkpoint.write(self._so_far.state)
             self._checkpoint = checkpoint
@@ -176,7 +209,9 @@ class _Command:
             topology = client.parts.discovery.view.topology
             state = with_work(self._so_far.state, self._fingerprint, topology)
             with self._bar:
-                done = await job.run(client, state, functools.partial(self._take, client))
+                done = await job.run(
+                    client, state, functools.partial(self._take, client), file=self._backup
+                )
             if self._preview:
                 fate = "would be freed" if job.write == Delete() else f"would be {job.write.past}"
                 await self._out.write(self._preview.render(fate).encode())
@@ -241,8 +276,12 @@ class _Command:
             parts.append(f"--max {self._job.limit} is reached, and keys are left")
         elif so_far.unvouched:
             parts.append(f"no server vouches for the idle times in slots {so_far.state.gaps}")
+        elif so_far.unsaved:
+            parts.append("the keys named above could not be backed up")
         elif so_far.state.gaps:
             parts.append(f"slots {so_far.state.gaps} are missing")
+        if self._backup:
+            parts.append(f"the backup is {self._backup.path}")
         if self._job.dry_run:
             parts.append("nothing was changed; add --yes to do it")
         elif self._checkpoint and so_far.limit_reached:

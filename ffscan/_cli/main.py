@@ -49,6 +49,7 @@ class _Group(click.Group):
         _Listed("delete", "cleaning", "Delete the selected keys. Without --yes, only preview."),
         _Listed("demo", "demo", "See it all work on a throwaway cluster."),
         _Listed("expire", "cleaning", "Shorten keys' lives. Without --yes, only preview."),
+        _Listed("restore", "restore", "Put back a backup's keys. Without --yes, only preview."),
         _Listed("run", "run", "Run background scanners, as a service or for one cycle."),
         _Listed("scan", "scan", "Print every selected key, at least once."),
         _Listed("stats", "stats", "Show what fills a server or a cluster."),

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import trio
 
-from ffscan._errors import ServerError, StallError
+from ffscan._errors import Error, ServerError, StallError
 from ffscan._io import faults
 from ffscan._keyspace.backlog import Backlog
 from ffscan._keyspace.pace import Pace
@@ -103,7 +103,7 @@ class Writer:
                 return
             keys, unanswered = list(settled.failed), settled.unanswered
             for error in settled.failed.values():
-                if not faults.may_pass(error):
+                if not (isinstance(error, ServerError) and faults.may_pass(error)):
                     raise error
                 # A refusal has been waited out already. A lost reply is always worth a second try.
                 if (misses or faults.is_passing(error)) and trio.current_time() >= deadline:
@@ -121,7 +121,7 @@ class Settled:
     """The keys that may not have been there, whether they count as changed or as left alone."""
     unspent: int = 0
     """How many of the keys were certainly not changed, by this attempt or an earlier one."""
-    failed: dict[bytes, ServerError] = attrs.field(factory=dict)
+    failed: dict[bytes, Error] = attrs.field(factory=dict)
     unanswered: set[bytes] = attrs.field(factory=set)
     """Those of the failed keys that may have been changed."""
 
@@ -141,9 +141,9 @@ def settle(keys: list[bytes], replies: list[Any], unanswered: set[bytes]) -> Set
         if reply == Outcome.CHANGED or (reply == Outcome.ALREADY_SO and in_doubt):
             settled.changed.append(key)
             continue
-        if isinstance(reply, ServerError):
+        if isinstance(reply, Error):
             settled.failed[key] = reply
-            if in_doubt or reply.code == faults.LOST:
+            if in_doubt or (isinstance(reply, ServerError) and reply.code == faults.LOST):
                 in_doubt = True
                 settled.unanswered.add(key)
         else:

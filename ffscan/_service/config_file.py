@@ -60,6 +60,7 @@ _SCANNER_KEYS: dict[str, values.Parser] = {
     "all_keys": values.flag,
     "allow_eviction": values.flag,
     "backoff": values.seconds,
+    "backup": values.unchanged,
     "batch": values.whole,
     "concurrency": values.whole,
     "count": values.whole,
@@ -76,6 +77,7 @@ _SCANNER_KEYS: dict[str, values.Parser] = {
     "limit": values.whole,
     "match": values.patterns,
     "max_attempts": values.whole,
+    "max_key_size": values.size,
     "max_repairs": values.whole,
     "name": values.text,
     "namespace": values.text,
@@ -188,6 +190,8 @@ class ConfigFile:
             cure = suggest(kind, _BUILT_IN_KINDS)
             raise self._error(f"has the unknown kind {kind!r}; {cure}", index, "kind")
         parsers = {name: _SCANNER_KEYS[name] for name in inspect.signature(make).parameters}
+        if isinstance(backup := table.get("backup"), str) and backup and "://" not in backup:
+            table["backup"] = self._path.resolve().parent / backup
         return self._build(make, table, parsers, index)
 
     def _users_scanner(self, kind: str, table: dict[str, Any], index: int) -> Any:

@@ -5,6 +5,7 @@ Everything that needs no event loop, such as `Config`, `Where` and the errors, i
 """
 
 from ffscan._awaiting import must_be_awaited
+from ffscan._jobs.backup import restore
 from ffscan._jobs.cleaning import calls
 from ffscan._jobs.keys import pages
 from ffscan._jobs.stats import census
@@ -20,6 +21,7 @@ __all__ = [
     "delete_keys",
     "expire_keys",
     "key_stats",
+    "restore_keys",
     "run_scanners",
     "scan",
     "scan_members",
@@ -32,3 +34,4 @@ scan_step = bridged(pages.scan_step)
 key_stats = bridged(census.key_stats)
 delete_keys = must_be_awaited(bridged(calls.delete_keys))
 expire_keys = must_be_awaited(bridged(calls.expire_keys))
+restore_keys = must_be_awaited(bridged(restore.restore_keys))

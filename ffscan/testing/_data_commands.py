@@ -195,27 +195,6 @@ def _scan(type: str, key: Key, cursor: bytes, *words: bytes) -> list[Any]:
     return [b"%d" % following, _flat(type, content, members)]
 
 
-def _is_idle(key: Key, least: bytes, most: bytes, stream: bytes) -> bool:
-    is_vouched_for = key.server.shard.stream.startswith(stream.decode())
-    return is_vouched_for and float(least) <= (_idle_time(key) or 0) <= float(most)
-
-
-def clean(key: Key, life: bytes, type: bytes, no_ttl: bytes, size: bytes, *idleness: bytes) -> int:
-    """The twin of the script with which ffscan deletes and expires keys."""
-    ttl = _time_left(0.001, key)
-    if ttl == -2 or (life != b"0" and 0 <= ttl <= int(life)):
-        return 0
-    unfit = (
-        no_ttl and ttl >= 0,
-        type and _type(key) != type,
-        idleness and not _is_idle(key, *idleness),
-        size and (_size(key) or 0) <= float(size),
-    )
-    if any(unfit):
-        return -1
-    return _delete(key) if life == b"0" else _expire(0.001, key, life)
-
-
 COMMANDS: dict[bytes, Callable[..., Any]] = {
     b"GET": lambda key: key.read("string"),
     b"SET": _set,

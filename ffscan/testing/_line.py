@@ -8,12 +8,13 @@ from typing import Any
 import attrs
 
 from ffscan._io import faults
-from ffscan._jobs.cleaning.writes import CHANGE_DIGEST
+from ffscan._keyspace.rows import ALONE
 from ffscan.state import key_slot
 from ffscan.testing import _data_commands, _node_commands
 from ffscan.testing._data_commands import Key
 from ffscan.testing._model import Refusal, SimulatedServer, World
 from ffscan.testing._node_commands import claims_of, not_modelled
+from ffscan.testing._scripts import TWINS
 
 _SCRIPTING = frozenset(b"EVAL EVALSHA EVAL_RO EVALSHA_RO FCALL FCALL_RO".split())
 
@@ -112,27 +113,38 @@ class SimulatedLine:
         return _Call(name, functools.partial(function, key, *words[1:]), [key])
 
     def _understand_script(self, name: bytes, words: list[bytes]) -> _Call:
-        """There is no Lua here. The script of the keyspace jobs has a twin in Python."""
+        """There is no Lua here. The scripts of the keyspace jobs have twins in Python."""
         match name, words:
-            case b"EVAL", [source, b"1", key_name, *arguments]:
+            case b"EVAL", [source, count, *arguments]:
                 digest = hashlib.sha1(source, usedforsecurity=False).hexdigest()
-            case b"EVALSHA", [source, b"1", key_name, *arguments]:
+            case b"EVALSHA", [source, count, *arguments]:
                 digest = source.decode("latin-1").lower()
             case _:
                 digest = ""
-        if digest != CHANGE_DIGEST:
+        if digest not in TWINS:
             raise not_modelled(name, b"with this script")
         if self._reads_replica and not self.server.is_primary:
             raise not_modelled(name, b"on a replica")
-        key = Key(self._world, self.server, key_name)
+        twin, key_named = TWINS[digest], functools.partial(Key, self._world, self.server)
+        keys, arguments = list(map(key_named, arguments[: int(count)])), arguments[int(count) :]
 
-        def run() -> int:
+        def handle(at: int) -> Any:
+            key, rest = key_named(arguments[at]), arguments[at + 1 : at + twin.width]
+            call = _Call(name, lambda: twin.handle(key, arguments[: twin.options], *rest), [key])
+            try:
+                if not keys:
+                    self._route([call])
+            except Refusal:
+                return ALONE
+            return call.run()
+
+        def run() -> list[Any]:
             if name == b"EVALSHA" and not self.server.has_script:
                 raise Refusal("NOSCRIPT No matching script.")
             self.server.has_script = True
-            return _data_commands.clean(key, *arguments)
+            return list(map(handle, range(twin.options, len(arguments), twin.width)))
 
-        return _Call(name, run, [key])
+        return _Call(name, run, keys)
 
     def _switch(self, name: bytes) -> bytes:
         if name == b"ASKING":

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 from tests.benchmarks import (
+    backups,
     bridge,
     cleaning,
     growth,
@@ -31,6 +32,8 @@ PARTS = {
     "delete": cleaning.by_name,
     "delete-where": cleaning.by_condition,
     "delete-memory": cleaning.memory,
+    "backup": backups.compare,
+    "backup-memory": backups.memory,
     "stats": stats.three_primaries,
     "stats-growth": stats.growth,
     "drain": scanners.drain,

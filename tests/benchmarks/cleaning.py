@@ -45,6 +45,10 @@ def with_ffscan(port, *flags):
 
 def peak_megabytes(port):
     line = command("delete", f"redis://127.0.0.1:{port}", "--match", "key:*", "--yes")
+    return peak_megabytes_of(line)
+
+
+def peak_megabytes_of(line):
     peak = 0
     with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         # The figure that wait() gives would include what the child inherited from this process.

@@ -87,7 +87,9 @@ async def test_a_key_that_changed_since_its_page_is_left_alone(
     store_idle(deployment, ["{a}1", "{a}2"])
     if getattr(selection.get("where"), "larger_than", None):
         deployment.pipe(("APPEND", key, "x" * 5000) for key in ("{a}1", "{a}2"))
-    done, listed = await run(job, deployment, lambda: deployment.pipe(change), **selection, **more)
+    done, listed = await run(
+        job, deployment, lambda: deployment.pipe(change), backup=False, **selection, **more
+    )
     assert listed == [b"{a}2"]
     assert (done.changed, done.left_alone, done.spent) == (1, 1, 1)
     assert deployment.call("TTL", "{a}1") in (-1, 499, 500)
@@ -101,7 +103,7 @@ async def test_a_key_that_the_script_leaves_alone_stays_idle(server):
         server.call("RESTORE", "a", 0, payload, "REPLACE", "IDLETIME", 500)
 
     where = ffscan.Where(no_ttl=True, idle_for=1000, trust_idle_times=True, larger_than=1)
-    await run(ffscan.delete_keys, server, replace, type="string", where=where)
+    await run(ffscan.delete_keys, server, replace, type="string", where=where, backup=False)
     assert server.call("OBJECT", "IDLETIME", "a") >= 499
 
 
@@ -212,7 +214,9 @@ async def test_the_least_acl_is_enough(deployment):
     by_name, _ = await run(ffscan.delete_keys, url, match="tmp:*")
     where = ffscan.Where(no_ttl=True, idle_for=10, trust_idle_times=True, larger_than=1)
     url = user(deployment, "connect", "scan", "delete", "recheck")
-    by_condition, _ = await run(ffscan.delete_keys, url, match="a", type="string", where=where)
+    by_condition, _ = await run(
+        ffscan.delete_keys, url, match="a", type="string", where=where, backup=False
+    )
     url = user(deployment, "connect", "scan", "expire")
     expired, _ = await run(ffscan.expire_keys, url, match="b", ttl=5)
     assert (by_name.changed, by_condition.changed, expired.changed) == (5, 1, 1)

@@ -30,7 +30,7 @@ def grow_idle():
 
 def delete(deployment, *flags):
     url = getattr(deployment, "url", deployment)
-    return cli("delete", url, "--match", "k:*", "--idle-for", "3s", "--yes", *flags)
+    return cli("delete", url, "--match", "k:*", "--idle-for", "3s", "--yes", "--no-backup", *flags)
 
 
 def replica_of(primary, new_server):
@@ -58,7 +58,9 @@ def test_a_steady_cluster_loses_the_keys_that_no_node_has_served(new_cluster, ki
 
     grow_idle()
     read()
-    with running.started("delete", url, "--match=k:*", "--idle-for=3s", "--yes") as job:
+    with running.started(
+        "delete", url, "--match=k:*", "--idle-for=3s", "--yes", "--no-backup"
+    ) as job:
         while job.poll() is None:
             read()
             time.sleep(0.2)
@@ -89,7 +91,9 @@ async def test_a_failover_during_the_job_takes_no_key_that_it_had_spared(new_clu
     old = cluster.primaries[0]
     in_use = set(old.call("KEYS", "*"))
     old.pipe(("GET", key) for key in in_use)
-    done, _ = await run(ffscan.delete_keys, cluster, lambda: cluster.fail_over(old), where=where)
+    done, _ = await run(
+        ffscan.delete_keys, cluster, lambda: cluster.fail_over(old), backup=False, where=where
+    )
     assert keys_of(cluster) == in_use
     assert not done.complete
     # It names whichever of the two it has asked about those keys.
@@ -102,7 +106,11 @@ async def test_a_replica_that_serves_a_key_after_its_page_saves_it(stack):
     keys = write(watched)
     grow_idle()
     done, _ = await run(
-        ffscan.delete_keys, watched, lambda: watched.replica.call("GET", keys[0]), where=IDLE
+        ffscan.delete_keys,
+        watched,
+        lambda: watched.replica.call("GET", keys[0]),
+        backup=False,
+        where=IDLE,
     )
     assert (keys_of(watched.primary), done.complete) == ({keys[0]}, True)
 
@@ -161,7 +169,7 @@ def test_a_replica_that_has_dropped_off_may_be_serving_any_key(stack, new_server
 async def test_trust_resumes_from_a_token_until_there_has_been_a_failover(new_cluster):
     cluster = new_cluster(replicas=True)
     store_idle(cluster, ["a", "b", "c"])
-    job = functools.partial(run, ffscan.delete_keys, cluster, where=TRUSTING, limit=1)
+    job = functools.partial(run, ffscan.delete_keys, cluster, backup=False, where=TRUSTING, limit=1)
     first, _ = await job()
     second, _ = await job(resume=first.state.to_token())
     cluster.fail_over(cluster.primaries[0])
@@ -185,7 +193,7 @@ async def test_a_client_from_before_a_failover_asks_the_new_primary(new_cluster)
         cluster.fail_over(cluster.primaries[0])
         cluster.settle()
         grow_idle()
-        done = await ffscan.delete_keys(client, where=IDLE)
+        done = await ffscan.delete_keys(client, backup=False, where=IDLE)
     assert (done.complete, done.changed) == (True, 60)
 
 
@@ -197,7 +205,7 @@ def test_a_snapshot_does_not_vouch_for_the_time_before_a_crash(new_server):
     server.call("SAVE")
     server.kill()
     assert server.launch()
-    result = cli("delete", server.url, "--idle-for", "1h", "--yes")
+    result = cli("delete", server.url, "--idle-for", "1h", "--yes", "--no-backup")
     assert (result.returncode, len(keys_of(server))) == (3, len(keys) + 1)
     assert "its process is no older than that" in result.stderr
     grow_idle()
@@ -236,7 +244,16 @@ def test_no_command_that_only_reads_claims_more_than_the_server_knows(server, co
 def test_a_checkpoint_goes_on_with_trust_but_not_after_a_restart(new_server, tmp_path):
     server = new_server("--maxmemory-policy", "allkeys-lru")
     store_idle(server, [b"k:1", b"k:2"])
-    job = "delete", server.url, "--idle-for", "1h", "--yes", "--checkpoint", tmp_path / "job"
+    job = (
+        "delete",
+        server.url,
+        "--idle-for",
+        "1h",
+        "--yes",
+        "--no-backup",
+        "--checkpoint",
+        tmp_path / "job",
+    )
     assert cli(*job).returncode == 3
     assert len(cli(*job, "--trust-idle-times", "--max", 1).stdout.split()) == 1
     server.restart()
@@ -248,7 +265,7 @@ def test_a_scheduled_job_trusts_only_the_primaries_of_its_first_cycle(new_server
     server = new_server("--maxmemory-policy", "allkeys-lru")
     config = tmp_path / "ffscan.toml"
     config.write_text(
-        f'url = "{server.url}"\n[[scanners]]\nkind = "delete"\nidle_for = "1h"\n'
+        f'url = "{server.url}"\n[[scanners]]\nkind = "delete"\nidle_for = "1h"\nbackup = false\n'
         "trust_idle_times = true\ninterval = 0.1\n"
     )
     store_idle(server, [b"k:1"])
@@ -270,9 +287,11 @@ def test_the_simulated_cluster_vouches_as_a_real_one_does():
     cluster = SimulatedCluster(replicas=1)
 
     async def main(client):
-        early = await ffscan.delete_keys(client, where=ffscan.Where(idle_for=60))
+        early = await ffscan.delete_keys(client, backup=False, where=ffscan.Where(idle_for=60))
         await trio.sleep(100)
-        return early, await ffscan.delete_keys(client, where=ffscan.Where(idle_for=60))
+        return early, await ffscan.delete_keys(
+            client, backup=False, where=ffscan.Where(idle_for=60)
+        )
 
     early, late = cluster.run(main)
     assert (early.complete, early.changed, late.complete, late.changed) == (False, 0, True, 30)

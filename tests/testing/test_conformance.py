@@ -10,7 +10,7 @@ import itertools
 import pytest
 
 import ffscan
-from ffscan._jobs.cleaning.writes import _SCRIPT, CHANGE_DIGEST
+from ffscan._jobs.cleaning.writes import CHANGE
 from ffscan.state import key_slot
 from ffscan.testing import SimulatedCluster
 from tests.support.servers import Cluster
@@ -58,8 +58,8 @@ def contents(both, node, slot=SLOT):
 
 
 def change(key, life=0, type="", no_ttl="", idle_for=None, larger_than="", most=999, stream=""):
-    idleness = (idle_for, most, stream) if idle_for else ()
-    return "EVAL", _SCRIPT, 1, key, life, type, no_ttl, larger_than, *idleness
+    options = type, larger_than, idle_for or "", most, stream, "", ""
+    return "EVAL", CHANGE.source, 1, key, *options, key, life, no_ttl, ""
 
 
 DATA = {
@@ -112,8 +112,8 @@ def test_keys_expire_and_grow_idle(both):
 
 
 def test_the_script_of_the_keyspace_jobs(both):
-    by_digest = "EVALSHA", CHANGE_DIGEST, *change("{b}0")[2:]
-    assert both.ask(A, by_digest, change("{b}no"), by_digest) == ["NOSCRIPT", 0, 1]
+    by_digest = "EVALSHA", CHANGE.digest, *change("{b}0")[2:]
+    assert both.ask(A, by_digest, change("{b}no"), by_digest) == ["NOSCRIPT", [0], [1]]
     both.ask(A, f"SET {{b}}big {'x' * 5000}")
     both.let_pass(100)
     outcomes = [
@@ -131,7 +131,7 @@ def test_the_script_of_the_keyspace_jobs(both):
         (change("{b}big", larger_than=1000), 1),
     ]
     for command, outcome in outcomes:
-        assert both.ask(A, command) == [outcome]
+        assert both.ask(A, command) == [[outcome]]
     assert both.ask(A, "PTTL {b}1", "PTTL {b}2", view=roughly) == [30_000, -2]
     assert both.ask(B, change("{b}3")) == [MOVED_TO_A]
 
@@ -248,7 +248,7 @@ def test_a_restart_changes_the_run_id_and_forgets_scripts_and_counters(both):
         assert new.process != old.process
         assert new.stream != old.stream
     assert contents(both, A) == kept
-    assert both.ask(A, ("EVALSHA", CHANGE_DIGEST, *change("{b}7")[2:])) == ["NOSCRIPT"]
+    assert both.ask(A, ("EVALSHA", CHANGE.digest, *change("{b}7")[2:])) == ["NOSCRIPT"]
 
 
 def test_a_failover_swaps_roles_and_raises_the_epoch(both):
@@ -372,7 +372,6 @@ UNMODELLED = [
     "EVAL return 0",
     "EVAL return 1 k",
     f"EVALSHA {'0' * 40} 1 k",
-    f"EVALSHA {CHANGE_DIGEST} 2 k 0 a b c d",
     "FCALL f 1 k",
 ]
 

@@ -4,8 +4,11 @@ from typing import TypedDict, Unpack
 
 from ffscan import _checks
 from ffscan._awaiting import must_be_awaited
+from ffscan._errors import ConfigError
 from ffscan._io.client import PATIENCE, Client
-from ffscan._jobs.cleaning.job import Changes, Cleaning, OnProgress
+from ffscan._jobs.backup.file import ANY_BACKUP, open_backup
+from ffscan._jobs.cleaning.job import BackupChoice, Changes, Cleaning, OnProgress
+from ffscan._jobs.cleaning.saving import MAX_KEY_SIZE
 from ffscan._jobs.cleaning.writes import Delete, Expire, Write
 from ffscan._keyspace.selection import Keys, Selection
 from ffscan._keyspace.where import Where
@@ -23,6 +26,8 @@ class Arguments(TypedDict, total=False):
     type: str | None
     where: Where | None
     all_keys: bool
+    backup: BackupChoice
+    max_key_size: int
     limit: int | None
     keys_per_second: float | None
     dry_run: bool
@@ -46,6 +51,9 @@ async def delete_keys(client: Client, **arguments: Unpack[Arguments]) -> Changes
         client: A client from `ffscan.connect`.
         match, exclude, keys, type, where: The selection, as for `scan`.
         all_keys: Must be true if nothing but `exclude` narrows the selection.
+        backup: A new file, in which each key is saved before it is changed, for `restore_keys`.
+            With `resume`, the job's own file. To delete by `idle_for`, give a file or False.
+        max_key_size: With a backup, a key of more bytes than this is left alone.
         limit: The most keys to change in this call. With 0, it finds out whether any is left.
         keys_per_second: The most writes within any one second.
         dry_run: Write nothing, and report what would be changed.
@@ -97,6 +105,8 @@ async def _clean(
     type: str | None = None,
     where: Where | None = None,
     all_keys: bool = False,
+    backup: BackupChoice = None,
+    max_key_size: int = MAX_KEY_SIZE,
     limit: int | None = None,
     keys_per_second: float | None = None,
     dry_run: bool = False,
@@ -120,6 +130,8 @@ async def _clean(
         ),
         options=options,
         all_keys=all_keys,
+        backup=backup,
+        max_key_size=max_key_size,
         limit=limit,
         keys_per_second=keys_per_second,
         dry_run=dry_run,
@@ -127,4 +139,10 @@ async def _clean(
     )
     # A state does not hold `where`, so it is never allowed to stand in for the selection.
     saved = job.selection.state_from(resume.state if isinstance(resume, Changes) else resume)
-    return await job.run(client, saved, on_progress)
+    resumed = resume.backup_id if isinstance(resume, Changes) else ANY_BACKUP if resume else None
+    if isinstance(resume, Changes) and resumed and not backup and not dry_run:
+        raise ConfigError("the job that is resumed has a backup; pass the same file as backup")
+    if dry_run or not backup:
+        return await job.run(client, saved, on_progress)
+    with open_backup(backup, resumed) as file:
+        return await job.run(client, saved, on_progress, file=file)

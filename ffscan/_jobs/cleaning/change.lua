@@ -1,55 +1,85 @@
--- Deletes one key, or shortens its life, if it still meets the selection's conditions.
+-- Deletes keys, or shortens their lives, if they still meet the selection's conditions. For a
+-- backup, it first dumps them in one call, and changes them in another if they are still the same.
 --
--- KEYS[1]  the key
--- ARGV[1]  its new life in milliseconds, or 0 to delete it
--- ARGV[2]  its type, in lower case
--- ARGV[3]  'key' if it must have no TTL, or 'field NAME' if a hash must also have that field without one
--- ARGV[4]  the bytes that it must exceed
--- ARGV[5]  the seconds for which it must have been idle, and with that:
--- ARGV[6]  the greatest idle time that can be believed
--- ARGV[7]  the replication stream of the primary that has vouched for its idle times
+-- ARGV[1]  their type, in lower case
+-- ARGV[2]  the bytes that they must exceed
+-- ARGV[3]  the seconds for which they must have been idle, and with that:
+-- ARGV[4]  the greatest idle time that can be believed
+-- ARGV[5]  the replication stream of the primary that has vouched for the idle times
+-- ARGV[6]  with a backup, the bytes of the largest key to dump
+-- ARGV[7]  to dump the keys and change none, the bytes that this call may dump
 --
--- A condition that is '' or absent does not apply. The replies are those of `Outcome` in writer.py.
--- No command here is refused over maxmemory.
+-- Then comes a row for each key:
+--   its name
+--   its new life in milliseconds, or 0 to delete it
+--   'key' if it must have no TTL, or 'field NAME' if a hash must also have that field without one
+--   the SHA-1 of its saved expiry and value or, when dumping, 'first' if it is exempt from ARGV[7]
+--
+-- What is '' does not apply. The replies are those of `Outcome` in writer.py and `Reply` in
+-- saving.py. A dump is a record's body, inside a list if dumping has counted as a use of the key.
 
-local key = KEYS[1]
-local life, kind, no_ttl, larger_than, idle_for, longest_idle, stream = unpack(ARGV)
-local UNFIT, ALREADY_SO = -1, 0
+local kind, stream = ARGV[1], ARGV[5]
+local larger_than, idle_for, longest_idle = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
+local max_size, room = tonumber(ARGV[6]), tonumber(ARGV[7])
+local ALREADY_SO, UNFIT, DIFFERENT, TOO_LARGE, LATER = 0, -1, -2, -3, -4
 local SHARED = 2147483647 -- A small integer that keys share has no idle time of its own.
 
-local function is_idle()
-  local idle = redis.call('OBJECT', 'IDLETIME', key)
-  return idle >= tonumber(idle_for)
-    and idle <= tonumber(longest_idle)
-    and redis.call('OBJECT', 'REFCOUNT', key) ~= SHARED
-    and string.find(redis.call('INFO', 'replication'), 'master_replid:' .. stream, 1, true)
+local is_vouched_for = idle_for
+  and string.find(call('INFO', 'replication'), 'master_replid:' .. stream, 1, true)
+
+local function is_idle(key)
+  local idle = call('OBJECT', 'IDLETIME', key)
+  return is_vouched_for
+    and idle >= idle_for
+    and idle <= longest_idle
+    and call('OBJECT', 'REFCOUNT', key) ~= SHARED
 end
 
-local function outlasts_its_fields()
-  return redis.call('TYPE', key).ok ~= 'hash'
-    or redis.call('HPTTL', key, 'FIELDS', 1, string.sub(no_ttl, #'field ' + 1))[1] == -1
+local function outlasts_its_fields(key, no_ttl)
+  return call('TYPE', key).ok ~= 'hash'
+    or call('HPTTL', key, 'FIELDS', 1, string.sub(no_ttl, #'field ' + 1))[1] == -1
 end
 
-local ttl = redis.call('PTTL', key)
-if ttl == -2 or (life ~= '0' and ttl >= 0 and ttl <= tonumber(life)) then
-  return ALREADY_SO
+local function dump(key, ttl, is_first)
+  local size = size_of(key, max_size)
+  room = room - size
+  if size > max_size then
+    return TOO_LARGE
+  elseif room < 0 and not is_first then
+    return LATER
+  end
+  local body = struct.pack('>dd', size, expiry_of(key, ttl)) .. call('DUMP', key)
+  return idle_for and not is_idle(key) and { body } or body
 end
-if no_ttl ~= '' and ttl >= 0 then
-  return UNFIT
+
+local function is_as_saved(key, ttl, saved)
+  return size_of(key, max_size) <= max_size
+    and redis.sha1hex(struct.pack('>d', expiry_of(key, ttl)) .. call('DUMP', key)) == saved
 end
-if kind ~= '' and string.lower(redis.call('TYPE', key).ok) ~= kind then
-  return UNFIT
-end
-if idle_for and not is_idle() then
-  return UNFIT
-end
-if larger_than ~= '' and redis.call('MEMORY', 'USAGE', key) <= tonumber(larger_than) then
-  return UNFIT
-end
-if no_ttl ~= '' and no_ttl ~= 'key' and not outlasts_its_fields() then
-  return UNFIT
-end
-if life == '0' then
-  return redis.call('UNLINK', key)
-end
-return redis.call('PEXPIRE', key, life)
+
+return each_row(7, 4, function(key, life, no_ttl, saved)
+  if room and room < 0 then
+    return LATER
+  end
+  local ttl = call('PTTL', key)
+  if ttl == -2 or (life ~= '0' and ttl >= 0 and ttl <= tonumber(life)) then
+    return ALREADY_SO
+  end
+  if
+    (no_ttl ~= '' and ttl >= 0)
+    or (kind ~= '' and string.lower(call('TYPE', key).ok) ~= kind)
+    or (idle_for and not is_idle(key))
+    or (larger_than and call('MEMORY', 'USAGE', key) <= larger_than)
+    or (no_ttl ~= '' and no_ttl ~= 'key' and not outlasts_its_fields(key, no_ttl))
+  then
+    return UNFIT
+  end
+  if room then
+    return dump(key, ttl, saved == 'first')
+  elseif max_size and not is_as_saved(key, ttl, saved) then
+    return DIFFERENT
+  elseif life == '0' then
+    return call('UNLINK', key)
+  end
+  return call('PEXPIRE', key, life)
+end)

@@ -3,15 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
 from ffscan import _checks
-from ffscan._errors import ConfigError
+from ffscan._errors import ConfigError, ScanError
 from ffscan._io.client import Client
+from ffscan._jobs.backup.file import BackupFile, FileName, check_choice
 from ffscan._jobs.cleaning import guards
-from ffscan._jobs.cleaning.writes import Expire, Sender, Write
+from ffscan._jobs.cleaning.saving import MAX_KEY_SIZE, Saver
+from ffscan._jobs.cleaning.writes import Delete, Expire, Sender, Write
 from ffscan._keyspace.facts import read_facts
 from ffscan._keyspace.pace import Pace
 from ffscan._keyspace.primaries import Surroundings
@@ -37,6 +39,9 @@ class Changes:
         limit_reached: Whether it stopped at `limit`, with a key left to change.
         unvouched: For each primary that cannot vouch for its idle times, why. None of its keys was
             taken from then on, and its slots are gaps in `state`.
+        unsaved: The first 1,000 keys that were left alone because they were too large to back up,
+            or kept changing. Their slots are gaps in `state`.
+        backup_id: The number that identifies the job's backup, if it has one.
         surroundings: The database, the others that hold keys, and how many keys were evicted.
     """
 
@@ -47,6 +52,8 @@ class Changes:
     spent: int = 0
     limit_reached: bool = False
     unvouched: tuple[str, ...] = ()
+    unsaved: tuple[bytes, ...] = ()
+    backup_id: int | None = None
     surroundings: Surroundings = attrs.field(factory=Surroundings)
 
     @property
@@ -55,6 +62,8 @@ class Changes:
         return self.state.complete and not self.limit_reached
 
 
+BackupChoice = FileName | Literal[False] | None
+"""False is the choice to have no backup, and None is no choice."""
 OnProgress = Callable[[Changes], object]
 
 
@@ -79,6 +88,8 @@ class Cleaning:
     keys_per_second: float | None = _checks.field(_checks.number(0.001, "keys"), None)
     dry_run: bool = _checks.field(_checks.flag, False)
     allow_eviction: bool = _checks.field(_checks.flag, False)
+    backup: BackupChoice = _checks.field(check_choice, None)
+    max_key_size: int = _checks.field(_checks.whole(1, 2**53), MAX_KEY_SIZE)
 
     def __attrs_post_init__(self) -> None:
         wanted = self.selection.start.filter
@@ -90,6 +101,15 @@ class Cleaning:
                 "condition, or set all_keys to true"
             )
 
+    def require_backup_choice(self) -> None:
+        """Raise if it would delete keys by their idle times, and nobody has thought of a backup."""
+        is_risky = self.write == Delete() and self.selection.where.idle_for and not self.dry_run
+        if is_risky and self.backup is None:
+            raise ConfigError(
+                "a key in use can seem idle, so deleting by idle time needs a choice; add "
+                'backup = "FILE" (--backup FILE), or backup = false (--no-backup)'
+            )
+
     async def run(
         self,
         client: Client,
@@ -97,8 +117,17 @@ class Cleaning:
         on_progress: OnProgress | None = None,
         pace: Pace | None = None,
         trusted: set[str] | None = None,
+        *,
+        file: BackupFile | None = None,
     ) -> Changes:
-        """Do it. Runs that follow each other can share a `pace`, and the `trusted` primaries."""
+        """Do it. Runs that follow each other can share a `pace`, and the `trusted` primaries.
+
+        Unless it is a dry run, a job with a `backup` needs that as an open `file`.
+        """
+        self.require_backup_choice()
+        assert file or self.dry_run or not self.backup
+        saver = Saver(file, self.max_key_size) if file else None
+        pace = pace or Pace(self.keys_per_second)
         state, columns, writes = (
             resume or self.selection.start,
             self.write.columns,
@@ -108,20 +137,28 @@ class Cleaning:
             await self._check_servers(selector)
             await selector.require(columns)
             async with open_walk(selector, state, self.options, columns, writes=writes) as walk:
-                return await self._clean(walk, on_progress, pace or Pace(self.keys_per_second))
+                try:
+                    return await self._clean(walk, on_progress, pace, saver)
+                except ScanError as error:
+                    error.state = saver.saved_part(error.state) if saver else error.state
+                    raise
 
-    async def _clean(self, walk: KeyWalk, on_progress: OnProgress | None, pace: Pace) -> Changes:
+    async def _clean(
+        self, walk: KeyWalk, on_progress: OnProgress | None, pace: Pace, saver: Saver | None
+    ) -> Changes:
         selector, limit_reached = walk.selector, False
 
         def so_far(keys: list[bytes]) -> Changes:
             return Changes(
-                state=writer.state,
+                state=saver.saved_part(writer.state) if saver else writer.state,
                 keys=keys,
                 changed=writer.changed,
                 left_alone=writer.left_alone,
                 spent=writer.spent,
                 limit_reached=limit_reached,
                 unvouched=selector.unvouched,
+                unsaved=tuple(saver.unsaved) if saver else (),
+                backup_id=saver.file.id if saver else None,
                 surroundings=selector.primaries.surroundings,
             )
 
@@ -132,7 +169,7 @@ class Cleaning:
         writer = Writer(
             walk=walk,
             verb=self.write.verb,
-            send=None if self.dry_run else functools.partial(self._send, selector),
+            send=None if self.dry_run else functools.partial(self._send, selector, saver),
             before_sending=functools.partial(self._check_room, selector),
             report=report,
             pace=pace,
@@ -160,12 +197,15 @@ class Cleaning:
         walk.note_gone(set(keys) - set(facts.keys))
         return bool(self.write.needed_by(facts))
 
-    async def _send(self, selector: Selector, keys: list[bytes], is_first_try: bool) -> list[Any]:
+    async def _send(
+        self, selector: Selector, saver: Saver | None, keys: list[bytes], is_first_try: bool
+    ) -> list[Any]:
         """A reply for each key. One for which no server vouches any longer is unfit."""
         replies, kind = dict[bytes, Any](), self.selection.start.filter.type
         for some, terms in await selector.terms_of(keys):
             sender = Sender(selector.client, self.write, kind, selector.where, terms)
-            answers = await sender.send(some, to_one_node=is_first_try)
+            send = functools.partial(saver.send, sender) if saver else sender.send
+            answers = await send(some, to_one_node=is_first_try)
             if some == keys:
                 return answers
             replies.update(zip(some, answers, strict=True))

@@ -1,12 +1,19 @@
 """The scanners that a config file calls `delete` and `expire`."""
 
+import contextlib
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import ClassVar
 
 import attrs
 
 from ffscan import _checks
 from ffscan._findings import Finding
-from ffscan._jobs.cleaning.job import Changes, Cleaning
+from ffscan._jobs.backup.file import BackupFile, open_backup
+from ffscan._jobs.cleaning.job import BackupChoice, Changes, Cleaning
+from ffscan._jobs.cleaning.saving import MAX_KEY_SIZE
 from ffscan._jobs.cleaning.writes import Delete, Expire, Write
 from ffscan._jobs.cycle import uncovered
 from ffscan._jobs.dry_run import DryRun
@@ -19,6 +26,8 @@ from ffscan._runner.site import BaseSite, Partitioning
 from ffscan._scan.options import Options
 from ffscan._text import plural, printable
 from ffscan.state._filter import Patterns
+
+_UNSAVED = "is over max_key_size or keeps changing, so it cannot be backed up and is left alone"
 
 
 @attrs.frozen(kw_only=True)
@@ -36,6 +45,8 @@ class _CleaningScanner:
     trust_idle_times: bool = False
     larger_than: int | None = None
     all_keys: bool = False
+    backup: BackupChoice = None
+    max_key_size: int = MAX_KEY_SIZE
     limit: int | None = None
     keys_per_second: float | None = None
     count: int | None = None
@@ -66,6 +77,8 @@ class _CleaningScanner:
             ),
             options=Options(count=self.count, rate=self.rate, allow_non_covered_slots=True),
             all_keys=self.all_keys,
+            backup=self.backup,
+            max_key_size=self.max_key_size,
             limit=self.limit,
             keys_per_second=self.keys_per_second,
             dry_run=dry_run,
@@ -83,8 +96,9 @@ class _CleaningScanner:
         recorder = _Recorder(ctx, job.write.verb, self.outcome)
         # Trust is for the primaries of the first cycle. Nobody has vouched for a later failover.
         trusted = ctx.shared("trusted", set[str])
-        with ctx.without_deadline():  # The job has its own patience.
-            done = await job.run(ctx.client, None, recorder.record, pace, trusted)
+        # The job has its own patience.
+        with ctx.without_deadline(), _backup_for_one_cycle(job) as file:
+            done = await job.run(ctx.client, None, recorder.record, pace, trusted, file=file)
         ctx.record(evicted=done.surroundings.evicted or 0)
         details = [("unvouched", reason) for reason in done.unvouched]
         if done.limit_reached:
@@ -95,9 +109,30 @@ class _CleaningScanner:
             Finding(kind=kind, partition=ctx.partition, key=patterns, detail=detail)
             for kind, detail in details
         ]
+        findings += [
+            Finding(kind="unsaved", partition=ctx.partition, key=printable(key), detail=_UNSAVED)
+            for key in done.unsaved
+        ]
         ctx.record(ScanResult(findings=findings))
-        if done.state.gaps and not done.unvouched:
+        if done.state.gaps and not (done.unvouched or done.unsaved):
             raise uncovered(done.state)
+
+
+@contextlib.contextmanager
+def _backup_for_one_cycle(job: Cleaning) -> Iterator[BackupFile | None]:
+    """A file whose name no other cycle or process has. It is removed if it stays empty."""
+    if job.dry_run or not job.backup:
+        yield None
+        return
+    named = Path(job.backup)
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    path = named.parent / f"{named.stem}-{stamp}-{secrets.token_hex(4)}{named.suffix}"
+    with open_backup(path) as file:
+        try:
+            yield file
+        finally:
+            if file.is_empty:
+                path.unlink(missing_ok=True)
 
 
 @attrs.frozen(kw_only=True)

@@ -4,10 +4,8 @@ Both are safe to repeat.
 """
 
 import contextlib
-import hashlib
-import importlib.resources
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import attrs
@@ -16,15 +14,19 @@ from ffscan import _checks
 from ffscan._errors import ServerError
 from ffscan._io import faults
 from ffscan._io.client import Client
-from ffscan._io.connection import Command, pack
+from ffscan._io.connection import Command
 from ffscan._io.touching import leaving_idle_times
+from ffscan._jobs.backup.format import RecordKind
 from ffscan._keyspace.facts import Column, Facts
+from ffscan._keyspace.rows import MAX_ROWS, Row, RowScript, bytes_per_call
 from ffscan._keyspace.selector import WriteChecks
 from ffscan._keyspace.where import Where
+from ffscan.state._budget import spans
 from ffscan.state._replies import has_errors
 
-_SCRIPT = importlib.resources.files(__package__).joinpath("change.lua").read_bytes()
-CHANGE_DIGEST = hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+CHANGE = RowScript(__package__, "change.lua")
+_PER_ROW = 100
+"""About the bytes that a row of the script has besides its key."""
 _PACKED_UNLINK = b"*2\r\n$6\r\nUNLINK\r\n$%d\r\n%b\r\n"
 _CENTURY = 100 * 365 * 86_400
 
@@ -42,6 +44,7 @@ class Delete:
 
     verb: ClassVar[str] = "delete"
     past: ClassVar[str] = "deleted"
+    kind: ClassVar[RecordKind] = RecordKind.DELETED
     columns: ClassVar[tuple[Column, ...]] = ()
 
     def life_ms(self, key: bytes) -> int:
@@ -62,6 +65,7 @@ class Expire:
 
     verb: ClassVar[str] = "expire"
     past: ClassVar[str] = "set to expire"
+    kind: ClassVar[RecordKind] = RecordKind.GIVEN_TTL
     columns: ClassVar[tuple[Column, ...]] = ("ttl",)
 
     def life_ms(self, key: bytes) -> int:
@@ -91,53 +95,95 @@ class Sender:
 
     async def send(self, keys: list[bytes], *, to_one_node: bool) -> list[Any]:
         """`to_one_node` is quick if the keys lie on one, as those of a page do."""
-        may_touch = isinstance(self.write, Expire) or self.terms.lasting_fields is not None
-        with leaving_idle_times() if may_touch else contextlib.nullcontext():
-            return await (self._send_together(keys) if to_one_node else self._send_each(keys))
+        # An expire always needs the script, because Redis 6.2 has no PEXPIRE LT.
+        if self.type or self.where or isinstance(self.write, Expire):
+            return await self._change(keys, {}, self._options(), to_one_node)
+        return await (self._unlink_together(keys) if to_one_node else self._unlink_each(keys))
 
-    async def _send_together(self, keys: list[bytes]) -> list[Any]:
+    async def dump(self, keys: list[bytes], max_size: int, *, to_one_node: bool) -> list[Any]:
+        """The replies of one call, which is for the first of the keys and perhaps not for all."""
+        keys = next(self._parts(keys))
+        room, options = bytes_per_call(self.client, keys[0]), self._options(max_size)
+        with leaving_idle_times():
+            return await CHANGE.run(
+                self.client,
+                (*options, room),
+                self._rows(keys, {keys[0]: "first"}),
+                to_one_node=to_one_node,
+                options_alone=(*options, room // len(keys)),
+            )
+
+    async def change_saved(
+        self,
+        keys: list[bytes],
+        digests: Mapping[bytes, str],
+        max_size: int,
+        idle_for: float | None,
+        *,
+        to_one_node: bool,
+    ) -> list[Any]:
+        """Change the keys that still have these digests. `idle_for` overrides the selection's."""
+        return await self._change(keys, digests, self._options(max_size, idle_for), to_one_node)
+
+    async def _change(
+        self, keys: list[bytes], digests: Mapping[bytes, str], options: Command, to_one_node: bool
+    ) -> list[Any]:
+        may_touch = (
+            digests or isinstance(self.write, Expire) or self.terms.lasting_fields is not None
+        )
+        replies: list[Any] = []
+        with leaving_idle_times() if may_touch else contextlib.nullcontext():
+            for part in self._parts(keys):
+                rows = self._rows(part, digests)
+                replies += await CHANGE.run(
+                    self.client, (*options, ""), rows, to_one_node=to_one_node
+                )
+        return replies
+
+    def _parts(self, keys: list[bytes]) -> Iterator[list[bytes]]:
+        """The keys for each call of the script."""
+        if keys:
+            size = bytes_per_call(self.client, keys[0]) // 2
+            most = max(1, min(MAX_ROWS, size // _PER_ROW))
+            yield from (keys[span] for span in spans(keys, most, size))
+
+    def _options(self, max_size: int | None = None, idle_for: float | None = None) -> Command:
+        """The script's first six arguments."""
+        where, terms = self.where, self.terms
+        least = (where.idle_for or "") if idle_for is None else idle_for
+        kind = self.type.lower() if self.type else ""
+        return (
+            kind,
+            where.larger_than or "",
+            least,
+            terms.longest_idle,
+            terms.stream,
+            max_size or "",
+        )
+
+    def _rows(self, keys: list[bytes], last: Mapping[bytes, str]) -> list[Row]:
+        life_ms, fields = self.write.life_ms, self.terms.lasting_fields
+        if fields is not None:
+            return [(k, life_ms(k), b"field " + fields.get(k, b""), last.get(k, b"")) for k in keys]
+        no_ttl = b"key" if self.where.no_ttl else b""
+        return [(key, b"%d" % life_ms(key), no_ttl, last.get(key, b"")) for key in keys]
+
+    async def _unlink_together(self, keys: list[bytes]) -> list[Any]:
         """Keys that turn out to lie elsewhere are routed afterwards."""
         router = self.client.parts.router
-        replies = await router.send_packed(keys[0], self._packed(keys), len(keys))
+        packed = b"".join([_PACKED_UNLINK % (len(key), key) for key in keys])
+        replies = await router.send_packed(keys[0], packed, len(keys))
         if has_errors(replies):
             refused = [
                 place
                 for place, reply in enumerate(replies)
                 if isinstance(reply, ServerError) and reply.code != faults.LOST
             ]
-            later = await self._send_each([keys[place] for place in refused])
+            later = await self._unlink_each([keys[place] for place in refused])
             for place, reply in zip(refused, later, strict=True):
                 replies[place] = reply
         return replies
 
-    async def _send_each(self, keys: list[bytes]) -> list[Any]:
+    async def _unlink_each(self, keys: list[bytes]) -> list[Any]:
         """Route each key by itself, and wait out refusals."""
-        if not self._needs_script:
-            commands = [("UNLINK", key) for key in keys]
-            return await self.client.pipeline(commands, raise_on_error=False)
-        calls = [([key], each) for key, each in zip(keys, self._arguments(keys), strict=True)]
-        return await self.client.eval_many(_SCRIPT, calls, repeatable=True)
-
-    @property
-    def _needs_script(self) -> bool:
-        # An expire always does, because Redis 6.2 has no PEXPIRE LT.
-        return bool(self.type or self.where or isinstance(self.write, Expire))
-
-    def _arguments(self, keys: list[bytes]) -> Iterator[Command]:
-        """The script's ARGV for each key."""
-        where, terms, life_ms = self.where, self.terms, self.write.life_ms
-        kind = self.type.lower() if self.type else ""
-        idleness = (where.idle_for, terms.longest_idle, terms.stream) if where.idle_for else ()
-        rest = where.larger_than or "", *idleness
-        no_ttl = b"key" if where.no_ttl else b""
-        for key in keys:
-            if terms.lasting_fields is not None:
-                no_ttl = b"field " + terms.lasting_fields.get(key, b"")
-            yield life_ms(key), kind, no_ttl, *rest
-
-    def _packed(self, keys: list[bytes]) -> bytes:
-        if not self._needs_script:
-            return b"".join([_PACKED_UNLINK % (len(key), key) for key in keys])
-        calls = zip(keys, self._arguments(keys), strict=True)
-        commands = [("EVALSHA", CHANGE_DIGEST, 1, key, *arguments) for key, arguments in calls]
-        return b"".join(pack(commands))
+        return await self.client.pipeline([("UNLINK", key) for key in keys], raise_on_error=False)

@@ -1,0 +1,1 @@
+"""Backups: their file, and putting back what one holds."""

@@ -1,0 +1,51 @@
+-- What goes before each script that rows.py sends. No command here is refused over maxmemory.
+
+local call = redis.call
+local ALONE = -9
+
+-- The reply of `handle` for each row of ARGV, which has `width` words after `options` others.
+-- Among many rows, one that fails is answered with ALONE. It comes again in a call of its own,
+-- which the server can redirect or refuse in its usual words.
+local function each_row(options, width, handle)
+  if #KEYS == 1 then
+    return { handle(unpack(ARGV, options + 1)) }
+  end
+  local replies, count = {}, 0
+  for at = options + 1, #ARGV, width do
+    local ok, reply = pcall(handle, unpack(ARGV, at, at + width - 1))
+    count = count + 1
+    replies[count] = ok and reply or ALONE
+  end
+  return replies
+end
+
+local function now_ms()
+  local time = call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+-- When a key with this PTTL expires, in milliseconds since 1970, or 0 if it never does.
+local function expiry_of(key, ttl)
+  if ttl < 0 then
+    return 0
+  elseif redis.REDIS_VERSION_NUM then
+    return call('PEXPIRETIME', key)
+  end
+  while true do -- Redis 6.2 has no such command, and its clock runs on during a script.
+    local now, left = now_ms(), call('PTTL', key)
+    if now == now_ms() then
+      return now + left
+    end
+  end
+end
+
+-- A key's bytes. The estimate looks at five items and can be far too low, but it does show when
+-- there are too many items to count them all, or too few bytes for there to be more than five.
+local function size_of(key, limit)
+  local estimate = call('MEMORY', 'USAGE', key)
+  if estimate <= 128 or estimate > limit then
+    return estimate
+  end
+  return call('MEMORY', 'USAGE', key, 'SAMPLES', '0')
+end
+

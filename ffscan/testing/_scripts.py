@@ -1,0 +1,74 @@
+"""Twins in Python of the scripts with which ffscan deletes, expires, saves and restores keys."""
+
+import hashlib
+import marshal
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ffscan._jobs.backup.format import KEY_HEAD, RecordKind
+from ffscan._jobs.backup.restore import RESTORE, Fate
+from ffscan._jobs.cleaning.saving import Reply
+from ffscan._jobs.cleaning.writes import CHANGE
+from ffscan._keyspace.writer import Outcome
+from ffscan.testing._data_commands import COMMANDS, Key
+from ffscan.testing._model import Value
+
+
+def _dump(value: Value) -> tuple[int, bytes]:
+    """Its expiry in milliseconds, and a payload that only the simulator reads."""
+    return round((value.expires_at or 0) * 1000), marshal.dumps((value.type, value.content), 2)
+
+
+def _change(key: Key, options: list[bytes], life: bytes, no_ttl: bytes, saved: bytes) -> Any:
+    type, larger_than, least, most, stream, max_size, room = options
+    value, ttl = key.peek(), COMMANDS[b"PTTL"](key)
+    if value is None or (life != b"0" and 0 <= ttl <= int(life)):
+        return Outcome.ALREADY_SO.value
+    size, idle = COMMANDS[b"MEMORY USAGE"](key), COMMANDS[b"OBJECT IDLETIME"](key)
+    is_vouched_for = key.server.shard.stream.startswith(stream.decode())
+    unfit = (
+        no_ttl and ttl >= 0,
+        type and value.type.encode() != type,
+        least and not (is_vouched_for and float(least) <= idle <= float(most)),
+        larger_than and size <= float(larger_than),
+    )
+    if any(unfit):
+        return Outcome.UNFIT.value
+    if max_size:
+        expiry, payload = _dump(value)
+        content = struct.pack(">d", expiry) + payload
+        if room:
+            fits = size <= int(max_size)
+            return struct.pack(">d", size) + content if fits else Reply.TOO_LARGE.value
+        if hashlib.sha1(content, usedforsecurity=False).hexdigest().encode() != saved:
+            return Reply.DIFFERENT.value
+    return COMMANDS[b"UNLINK"](key) if life == b"0" else COMMANDS[b"PEXPIRE"](key, life)
+
+
+def _restore(key: Key, options: list[bytes], kind: bytes, body: bytes) -> int:
+    replace, dry_run = map(int, options)
+    (_, expiry), payload = KEY_HEAD.unpack_from(body), body[KEY_HEAD.size :]
+    if 0 < expiry <= key.world.now * 1000:
+        return Fate.EXPIRED.value
+    if value := key.peek():
+        if _dump(value) == (expiry, payload):
+            return Fate.SAME.value
+        if not replace and (_dump(value)[1], int(kind)) != (payload, RecordKind.GIVEN_TTL):
+            return Fate.NEWER.value
+    if not dry_run:
+        type, content = marshal.loads(payload)
+        key.write(type, content)
+        key.server.keys[key.name] = Value(type, content, expiry / 1000 or None, key.world.now)
+    return Fate.RESTORED.value
+
+
+class Twin(NamedTuple):
+    options: int
+    """How many words of ARGV come before the rows."""
+    width: int
+    handle: Callable[..., Any]
+    """Takes a row's key, the options, and the rest of the row."""
+
+
+TWINS = {CHANGE.digest: Twin(7, 4, _change), RESTORE.digest: Twin(2, 3, _restore)}
