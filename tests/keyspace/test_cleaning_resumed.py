@@ -53,7 +53,7 @@ def test_a_checkpoint_of_the_second_release_goes_on(new_cluster, tmp_path, has_r
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--match=key:1*", "--match=key:*"], "--match is given twice"), (["--match="], "is empty")],
+    [(["--type", "hash", "--type", "string"], "--type is given twice"), (["--match="], "is empty")],
 )
 def test_a_selection_that_was_not_meant_is_refused(server, flags, cause):
     fill(server, 20)
