@@ -8,6 +8,7 @@ import click
 
 from ffscan._cli.logs import log_to_stderr, write_line
 from ffscan._cli.status import Status, status_of_error
+from ffscan._cli.usage import with_suggestions
 from ffscan._errors import Error, describe
 from ffscan._io.passwords import may_hold_password
 from ffscan._text import log
@@ -85,6 +86,8 @@ def run_command() -> int:
 
 def _usage_error(error: click.ClickException) -> str:
     """Click's message, unless it quotes an argument that may be a password or a piece of one."""
+    if isinstance(error, click.NoSuchOption):
+        error = with_suggestions(error)
     # Nothing marks the tail of a password that a shell has split off at a space.
     is_surplus = error.message.startswith("Got unexpected extra argument")
     if is_surplus or may_hold_password(error.message):

@@ -12,7 +12,7 @@ import trio
 
 from ffscan._errors import Error, ServerError, StallError
 from ffscan._io import faults
-from ffscan._keyspace.backlog import Backlog
+from ffscan._keyspace.easing import Easing
 from ffscan._keyspace.pace import Pace
 from ffscan._keyspace.walk import KeyWalk
 from ffscan._tasks import back_off, background
@@ -57,10 +57,10 @@ class Writer:
     changed: int = 0
     left_alone: int = 0
     spent: int = 0
-    _backlog: Backlog = attrs.field(init=False)
+    _easing: Easing = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        self._backlog = Backlog(self.walk.selector.client, self.walk.options.patience)
+        self._easing = Easing(self.walk.selector.client, self.walk.options.patience)
 
     async def change(self, keys: list[bytes]) -> list[bytes]:
         """Returns those that the limit leaves unchanged."""
@@ -85,7 +85,7 @@ class Writer:
         unanswered: set[bytes] = set()
         deadline = math.inf
         for misses in itertools.count():
-            await self._backlog.make_room(keys)
+            await self._easing.make_room(keys)
             async with self.pace.turn(len(keys)):
                 deadline = min(deadline, trio.current_time() + self.walk.options.patience)
                 await self.before_sending(keys)

@@ -21,6 +21,7 @@ ADDRESS = "127.0.0.1:1"
         (f"scan --type redis://:zqx@{ADDRESS}", "a value of its own"),
         (f"run --tag-prefix redis://:zqx@{ADDRESS}", "a value of its own"),
         (f"scan redis://:zqx@{ADDRESS} --cuont 1", "--count"),
+        (f"scan redis://:zqx@{ADDRESS} --pattern a*", "Did you mean --match?"),
         (f"run redis://:zqx@{ADDRESS} --shard 2/2", "I from 0 to N - 1"),
     ],
 )

@@ -22,7 +22,7 @@ from ffscan._jobs.backup.file import BackupError, FileName, check_file_name
 from ffscan._jobs.backup.format import KEY_HEAD, Record
 from ffscan._jobs.backup.payloads import differ_only_in_order
 from ffscan._jobs.backup.reader import Reader, open_reader
-from ffscan._keyspace.backlog import Backlog
+from ffscan._keyspace.easing import Easing
 from ffscan._keyspace.primaries import Primaries
 from ffscan._keyspace.rows import MAX_ROWS, Row, RowScript, bytes_per_call
 from ffscan._keyspace.vitals import Vitals
@@ -166,7 +166,7 @@ class _Restore:
     patience: float = _checks.field(_checks.number(0, "seconds"))
     counts: collections.Counter[int] = attrs.field(factory=collections.Counter)
     _primaries: Primaries = attrs.field(init=False)
-    _backlog: Backlog = attrs.field(init=False)
+    _easing: Easing = attrs.field(init=False)
     _sending: trio.Lock = attrs.field(factory=trio.Lock, init=False)
     _reporting: trio.Lock = attrs.field(factory=trio.Lock, init=False)
 
@@ -174,7 +174,7 @@ class _Restore:
         if b"" in self.wanted.patterns + self.wanted.exclude:
             raise ConfigError("a pattern is empty; is it a variable that is not set?")
         self._primaries = Primaries(self.client)
-        self._backlog = Backlog(self.client, self.patience)
+        self._easing = Easing(self.client, self.patience)
 
     def so_far(self, restored: list[Row]) -> Restored:
         return Restored(
@@ -245,7 +245,7 @@ class _Restore:
         if self.dry_run:
             return await self._fates(rows, dry_run=True)
         async with self._sending:
-            await self._backlog.make_room([row[0] for row in rows], sum([len(r[2]) for r in rows]))
+            await self._easing.make_room([row[0] for row in rows], sum([len(r[2]) for r in rows]))
             server = None if self.allow_eviction else await self._require_room(rows)
             if server and server.number("maxmemory"):  # The next look at its room must see these.
                 return await self._fates(rows, dry_run=False)

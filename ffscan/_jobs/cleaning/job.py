@@ -21,6 +21,7 @@ from ffscan._keyspace.selection import Selection
 from ffscan._keyspace.selector import Selector, open_selector
 from ffscan._keyspace.walk import KeyWalk, open_walk
 from ffscan._keyspace.writer import Outcome, Writer
+from ffscan._scan.hints import check_excludes
 from ffscan._scan.options import Options
 from ffscan.state import KeyFilter, ScanState
 
@@ -95,6 +96,8 @@ class Cleaning:
         wanted = self.selection.start.filter
         if b"" in wanted.patterns + wanted.exclude:
             raise ConfigError("a pattern is empty; is it a variable that is not set?")
+        if not self.dry_run:
+            check_excludes(wanted.exclude, writes=True)
         if takes_every_key(self.selection) and not self.all_keys:
             raise ConfigError(
                 f"this would {self.write.verb} every key; narrow it with a pattern, a type or a "

@@ -39,7 +39,7 @@ class _Stream:
         return {name: at for name, at in offsets.items() if self.stuck.get(name) != at}
 
 
-class Backlog:
+class Easing:
     """Waits for replicas, unless one has confirmed nothing for `patience` seconds."""
 
     def __init__(self, client: Client, patience: float) -> None:
