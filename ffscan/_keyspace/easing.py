@@ -12,6 +12,7 @@ import trio
 
 from ffscan._errors import ServerError
 from ffscan._io.client import Client
+from ffscan._io.connection import pack
 from ffscan._keyspace.vitals import Vitals
 from ffscan._scan.notices import Notices
 from ffscan._text import log
@@ -55,21 +56,22 @@ class Easing:
         size = sum(map(len, keys)) + _PER_WRITE * len(keys) + values
         if stream.sent + size > _STRETCH:
             try:
-                await self._let_replicas_catch_up(address, stream)
+                await self._let_replicas_catch_up(keys[0], address, stream)
             except ServerError:
                 return  # The write will meet the fault too, and knows what to do about it.
             stream.sent = 0
         stream.sent += size
 
-    async def _let_replicas_catch_up(self, address: str, stream: _Stream) -> None:
+    async def _let_replicas_catch_up(self, key: bytes, address: str, stream: _Stream) -> None:
         nodes, began = self._client.parts.nodes, trio.current_time()
         first_seen: dict[tuple[str, int], float] = {}
+        is_confirmed = False
         while True:
             (info,) = await nodes.ask(address, ("INFO", "replication"))
             primary = Vitals.parse(address, info if isinstance(info, bytes) else b"")
             awaited = stream.awaited(primary.replica_offsets)
             behind = [(name, at) for name, at in awaited.items() if at < stream.mark]
-            if not behind or primary.stream != stream.id:
+            if is_confirmed or not behind or primary.stream != stream.id:
                 stream.id, stream.mark = primary.stream, primary.number("master_repl_offset")
                 return
             now = trio.current_time()
@@ -88,4 +90,7 @@ class Easing:
                         name, f"easing off, because replica {name} of {address} is behind"
                     )
             # A replica confirms once a second by itself, and at once when a client waits for it.
-            await nodes.ask(address, ("WAIT", len(awaited), _WAIT_MS))
+            # WAIT is about the writes of its own connection, so it must go the way that they went.
+            (wait,) = pack([("WAIT", len(awaited), _WAIT_MS)])
+            (count,) = await self._client.parts.router.send_packed(key, wait, 1)
+            is_confirmed = isinstance(count, int) and count >= len(awaited)

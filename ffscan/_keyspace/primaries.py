@@ -85,6 +85,8 @@ class Primaries:
             return
         if faults.is_passing(info):
             return
+        if isinstance(info, bytes):  # So that even the first call to it is cut to its room.
+            self._parts.router.gauge(address).note(info, trio.current_time())
         now = Vitals.parse(address, info if isinstance(info, bytes) else b"")
         before, self.latest[address] = self.latest.get(address, now), now
         if before.text("run_id") == now.text("run_id"):

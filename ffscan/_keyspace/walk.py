@@ -20,7 +20,7 @@ from ffscan._keyspace.facts import Column, Facts
 from ffscan._keyspace.selector import Selector
 from ffscan._scan.driver import Page, open_scan
 from ffscan._scan.hints import Hints, check_excludes
-from ffscan._scan.observe import survey
+from ffscan._scan.observe import patient_survey
 from ffscan._scan.options import Options
 from ffscan._tasks import back_off, background
 from ffscan._text import log, plural
@@ -263,20 +263,13 @@ class KeyWalk:
         place.is_filled.set()
 
     async def _survey(self) -> Topology:
-        """Try again for as long as a fault may pass."""
-        deadline = trio.current_time() + self.options.patience
-        misses = 0
-        while True:
-            try:
-                return await survey(self.selector.client)
-            except ServerError as error:
-                if not faults.may_pass(error):
-                    raise
-                if trio.current_time() >= deadline:
-                    state = self.state if self._state.work else self._saved
-                    raise StallError(f"cannot hear from the nodes: {error}", state) from error
-            misses += 1
-            await trio.sleep(back_off(misses))
+        try:
+            return await patient_survey(self.selector.client, self.options.patience)
+        except ServerError as error:
+            if not faults.may_pass(error):
+                raise
+            state = self.state if self._state.work else self._saved
+            raise StallError(f"cannot hear from the nodes: {error}", state) from error
 
 
 def _due(keys: list[bytes], second_look: SlotSet, missed: _Missed) -> Iterable[bytes]:

@@ -8,6 +8,7 @@ from typing import Any
 import trio
 
 from ffscan._errors import ServerError
+from ffscan._io import faults
 from ffscan._io.client import Client, check_client
 from ffscan._io.errands import carry_out, run_errand
 from ffscan._scan.notices import Notices, unknown_type
@@ -41,6 +42,20 @@ _LONGEST_RUN = 0.1
 async def survey(client: Client) -> Topology:
     """A whole survey, with the nodes that were absent. Raises `ServerError` if there is none."""
     return (await client.parts.discovery.survey(whole=True)).topology
+
+
+async def patient_survey(client: Client, patience: float) -> Topology:
+    """Try again for up to `patience` seconds, as long as the fault may pass."""
+    deadline = trio.current_time() + patience
+    misses = 0
+    while True:
+        try:
+            return await survey(client)
+        except ServerError as error:
+            if not faults.may_pass(error) or trio.current_time() >= deadline:
+                raise
+        misses += 1
+        await trio.sleep(back_off(misses))
 
 
 class Observer:

@@ -2,11 +2,13 @@
 
 import hashlib
 import marshal
+import math
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ffscan._jobs.backup.format import KEY_HEAD, RecordKind
+from ffscan._jobs.backup.payloads import fingerprint
 from ffscan._jobs.backup.restore import RESTORE, Fate
 from ffscan._jobs.cleaning.saving import Reply
 from ffscan._jobs.cleaning.writes import CHANGE
@@ -52,9 +54,12 @@ def _restore(key: Key, options: list[bytes], kind: bytes, body: bytes) -> int:
     if 0 < expiry <= key.world.now * 1000:
         return Fate.EXPIRED.value
     if value := key.peek():
-        if _dump(value) == (expiry, payload):
+        ends, present = _dump(value)
+        is_same = payload == (fingerprint(present) if dry_run else present)
+        if is_same and ends == expiry:
             return Fate.SAME.value
-        if not replace and (_dump(value)[1], int(kind)) != (payload, RecordKind.GIVEN_TTL):
+        was_shortened = int(kind) == RecordKind.GIVEN_TTL and 0 < ends < (expiry or math.inf)
+        if not (replace or (is_same and was_shortened)):
             return Fate.NEWER.value
     if not dry_run:
         type, content = marshal.loads(payload)

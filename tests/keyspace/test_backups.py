@@ -12,6 +12,7 @@ import trio
 import ffscan
 from ffscan._jobs.backup.file import BackupFile, open_backup
 from ffscan._jobs.backup.format import HEADER_SIZE, records_in, sound_blocks
+from ffscan.state import key_slot
 from ffscan.testing import Fault, SimulatedCluster
 from tests.faults import scenarios
 from tests.io.test_acl import user
@@ -300,3 +301,95 @@ async def test_an_expiry_comes_back_to_a_set_that_is_dumped_in_another_order(new
     server.restart()
     assert await restore(server, file) == ffscan.Restored(restored=1, newer=1)
     assert (server.call("TTL", "same"), server.call("TTL", "other") > 0) == (-1, True)
+
+
+async def test_a_write_that_the_server_refuses_is_an_error(deployment, file):
+    fill(deployment, 9)
+    await delete(deployment, backup=file)
+    with pytest.raises(ffscan.ServerError, match=r"(?i)\+restore|run this command"):
+        await restore(user(deployment, "connect", "restore", "-restore"), file)
+
+
+async def test_undoing_an_expire_never_shortens_a_life(server, file):
+    server.pipe(("SET", key, 1, "EX", 9000) for key in ("plain", "kept", "renewed"))
+    await expire(server, backup=file)
+    server.pipe([("PERSIST", "kept"), ("EXPIRE", "renewed", 99_000)])
+    for dry_run in True, False:
+        assert await restore(server, file, dry_run=dry_run) == ffscan.Restored(restored=1, newer=2)
+    assert (server.call("TTL", "kept"), server.call("TTL", "renewed") > 9000) == (-1, True)
+
+
+async def test_restore_points_out_patterns_that_are_no_globs(server, file, caplog):
+    fill(server, 3)
+    await delete(server, backup=file)
+    with pytest.raises(ffscan.ConfigError, match="may not spare"):
+        await restore(server, file, exclude="^key:1")
+    await restore(server, file, match="^key:")
+    assert (size(server), "try 'key:*'" in caplog.text) == (0, True)
+
+
+async def test_a_preview_leaves_out_the_keys_that_are_too_large_to_save(server, file):
+    server.pipe([("SET", "small", 1), ("SET", "large", "x" * 5000)])
+    done, listed = await delete(server, backup=file, max_key_size=1000, dry_run=True)
+    assert (listed, done.unsaved, done.complete) == ([b"small"], (b"large",), False)
+
+
+async def test_looking_at_a_full_server_makes_it_evict_nothing(new_server, file):
+    server = new_server("--maxmemory-policy", "allkeys-lru")
+    fill(server, 3000, b"k" * 200 + b"%d")
+    server.call("SET", "large", os.urandom(2_000_000))
+    await delete(server, backup=file)
+    fill(server, 3000)
+    server.call("CONFIG", "SET", "maxmemory", int(server.info("memory", "used_memory")) + 300_000)
+    assert (await restore(server, file, dry_run=True)).restored == 3001
+    with pytest.raises(ffscan.ServerError, match="make room"):
+        await restore(server, file)
+    assert server.info("stats", "evicted_keys") == "0"
+
+
+async def test_restore_follows_a_reshard_but_not_to_a_full_node(new_cluster, file, caplog):
+    cluster, slot = new_cluster("--maxmemory-policy", "allkeys-lru"), key_slot("a")
+    cluster.pipe(("SET", f"{{a}}{i}", "x" * 50_000) for i in range(40))
+    await delete(cluster, backup=file)
+    target = next(each for each in cluster.primaries if each is not cluster.owners[slot])
+    cluster.open_migration(slot, target)
+    target.call("CONFIG", "SET", "maxmemory", int(target.info("memory", "used_memory")) + 900_000)
+    with pytest.raises(ffscan.ServerError, match=f"{target.address} is so near"):
+        await restore(cluster, file)
+    assert (size(cluster), target.info("stats", "evicted_keys")) == (0, "0")
+    target.call("CONFIG", "SET", "maxmemory", 0)
+
+    def finish(_):
+        if cluster.owners[slot] is not target:
+            cluster.finish_migration(slot, target)
+
+    done = await restore(cluster, file, on_progress=finish)
+    assert (done, size(cluster)) == (ffscan.Restored(restored=40), 40)
+    assert "again" not in caplog.text
+
+
+@pytest.mark.soak
+async def test_after_a_failover_only_its_slots_are_restored_again(new_cluster, file):
+    cluster = new_cluster(replicas=True)
+    fill(cluster, 30)
+    await delete(cluster, backup=file)
+    deposed = cluster.primaries[0]
+    elsewhere = next(k for i in range(30) if cluster.owners[key_slot(k := f"key:{i}")] != deposed)
+
+    def fail_over_at_the_end(progress):
+        if progress.restored == 30 and deposed in cluster.primaries:
+            cluster.call("SET", elsewhere, "newer")
+            cluster.fail_over(deposed)
+
+    done = await restore(cluster, file, replace=True, on_progress=fail_over_at_the_end)
+    assert (done, cluster.call("GET", elsewhere)) == (ffscan.Restored(restored=30), b"newer")
+
+
+async def test_redis_6_is_understood_when_it_has_become_a_replica(new_server, file):
+    fill(server := new_server(kind="redis6"), 2)
+    await delete(server, backup=file)
+    server.call("REPLICAOF", "127.0.0.1", new_server().port)
+    async with ffscan.connect(server.url, patience=0.1) as client:
+        with pytest.raises(ffscan.ServerError) as caught:
+            await ffscan.restore_keys(client, file, patience=0.1)
+    assert caught.value.code == "READONLY"

@@ -42,3 +42,12 @@ async def test_a_delete_goes_on_without_a_dead_replica(pair, caplog):
             done = await ffscan.delete_keys(client, match="k*", patience=0.5)
     assert (done.complete, done.changed) == (True, KEYS)
     assert caplog.text.count(f"going on without replica {replica.address}") == 1
+
+
+async def test_a_healthy_replica_is_asked_to_confirm_and_is_not_polled(pair):
+    """A WAIT that returns at once would leave the job to confirmations that come once a second."""
+    primary, _ = pair
+    async with ffscan.connect(primary.url) as client:
+        done = await ffscan.delete_keys(client, match="k*0", count=2000)
+    assert done.changed == KEYS / 10
+    assert 0 < primary.calls("wait") <= 40

@@ -1,10 +1,17 @@
 """Comparing replies to DUMP. A large set or hash is dumped in an order that can change."""
 
+import hashlib
 import io
 
 _STRINGS_PER_ITEM = {2: 1, 4: 2}
 """By the payload's first byte: a set's member, and a hash's field with its value."""
 _ENCODED, _COMPRESSED = 0xC0, 0xC3
+
+
+def fingerprint(payload: bytes) -> bytes:
+    """What restore.lua takes in a dry run, since a whole payload could make a server evict."""
+    digest = hashlib.sha1(payload, usedforsecurity=False).hexdigest()
+    return f"{len(payload)} {digest}".encode()
 
 
 def differ_only_in_order(one: bytes, other: bytes) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import enum
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -20,22 +21,23 @@ from ffscan._io.client import PATIENCE, Client, check_client
 from ffscan._io.touching import leaving_idle_times
 from ffscan._jobs.backup.file import BackupError, FileName, check_file_name
 from ffscan._jobs.backup.format import KEY_HEAD, Record
-from ffscan._jobs.backup.payloads import differ_only_in_order
+from ffscan._jobs.backup.payloads import differ_only_in_order, fingerprint
 from ffscan._jobs.backup.reader import Reader, open_reader
 from ffscan._keyspace.easing import Easing
 from ffscan._keyspace.primaries import Primaries
-from ffscan._keyspace.rows import MAX_ROWS, Row, RowScript, bytes_per_call
+from ffscan._keyspace.rounds import write_until_it_lasts
+from ffscan._keyspace.rows import ALONE, MAX_ROWS, Row, RowScript, bytes_per_call
 from ffscan._keyspace.vitals import Vitals
-from ffscan._scan.observe import survey
+from ffscan._scan.hints import Hints, check_excludes
+from ffscan._scan.observe import patient_survey
 from ffscan._tasks import back_off, open_nursery, require_trio
 from ffscan._text import log, plural, printable
 from ffscan._units import format_size
-from ffscan.state import KeyFilter, ScanState, key_slot
+from ffscan.state import ALL_SLOTS, ScanState, SlotSet, key_slot
 from ffscan.state._budget import spans
 from ffscan.state._filter import Patterns
 
 RESTORE = RowScript(__package__, "restore.lua")
-_PASSES = 4
 _CHUNKS_AT_ONCE = 3
 _MAX_NAMED = 20
 _SPARE = 1 << 20
@@ -112,7 +114,7 @@ async def restore_keys(
     _checks.optional(_checks.function)("on_progress", on_progress)
     job = _Restore(
         client=client,
-        wanted=ScanState.start(match=match, exclude=exclude).filter,
+        start=ScanState.start(match=match, exclude=exclude),
         replace=replace,
         dry_run=dry_run,
         allow_eviction=allow_eviction,
@@ -149,6 +151,19 @@ def has_room(server: Vitals, rows: list[Row]) -> bool:
     return used + need + _SPARE <= limit
 
 
+def _no_room(server: Vitals) -> ServerError:
+    problem = "does not tell how much room it has; grant +info"
+    if server.policy:
+        effect = "refuse writes" if server.policy == "noeviction" else "evict others"
+        problem = (
+            f"is so near its maxmemory that more keys would make it {effect}; "
+            "make room and restore again"
+        )
+    return ServerError(
+        f"{server.address} {problem}, or set allow_eviction (--allow-eviction)", node=server.address
+    )
+
+
 def _size(row: Row) -> int:
     return int(KEY_HEAD.unpack_from(row[2])[0])
 
@@ -158,21 +173,29 @@ class _Restore:
     """One restore. Its rows are those of restore.lua."""
 
     client: Client
-    wanted: KeyFilter
+    start: ScanState
+    """Holds the patterns."""
     on_progress: Callable[[Restored], object] | None
     replace: bool = _checks.field(_checks.flag)
     dry_run: bool = _checks.field(_checks.flag)
     allow_eviction: bool = _checks.field(_checks.flag)
     patience: float = _checks.field(_checks.number(0, "seconds"))
     counts: collections.Counter[int] = attrs.field(factory=collections.Counter)
+    _left: collections.Counter[tuple[int, int]] = attrs.field(factory=collections.Counter)
+    """By slot and fate, how many keys are not as saved. A further pass counts those anew."""
+    _passes: int = 0
+    _hints: Hints = attrs.field(init=False)
     _primaries: Primaries = attrs.field(init=False)
     _easing: Easing = attrs.field(init=False)
     _sending: trio.Lock = attrs.field(factory=trio.Lock, init=False)
     _reporting: trio.Lock = attrs.field(factory=trio.Lock, init=False)
 
     def __attrs_post_init__(self) -> None:
-        if b"" in self.wanted.patterns + self.wanted.exclude:
+        wanted = self.start.filter
+        if b"" in wanted.patterns + wanted.exclude:
             raise ConfigError("a pattern is empty; is it a variable that is not set?")
+        check_excludes(wanted.exclude, writes=not self.dry_run)
+        self._hints = Hints(self.start)
         self._primaries = Primaries(self.client)
         self._easing = Easing(self.client, self.patience)
 
@@ -187,34 +210,23 @@ class _Restore:
         )
 
     async def run(self, reader: Reader) -> None:
-        """A primary that is replaced may take writes with it, so then all is done once more."""
-        after = await self._processes()
-        for _ in range(_PASSES):
-            before = after
-            await self._pass(reader)
-            if self.dry_run or before <= (after := await self._processes()):
-                return
-            log.warning("going over the backup again, in case a failover has undone some writes")
-            self.counts = collections.Counter({Fate.RESTORED: self.counts[Fate.RESTORED]})
-        raise ServerError("primaries keep changing; restore again when they have settled")
+        await self._primaries.hear_all()
+        if self.dry_run:
+            await self._pass(reader, ALL_SLOTS)
+        else:
+            write = functools.partial(self._pass, reader)
+            await write_until_it_lasts(self.client, write, self.patience)
+        self._hints.give()
 
-    async def _processes(self) -> set[object]:
-        """What a restart or a failover changes, for each primary."""
-        deadline = trio.current_time() + self.patience
-        misses = 0
-        while True:
-            try:
-                topology = await survey(self.client)
-            except ServerError as error:
-                if not faults.may_pass(error) or trio.current_time() >= deadline:
-                    raise
-            else:
-                return {(node.id, node.epoch, node.process) for node in topology.primaries}
-            misses += 1
-            await trio.sleep(back_off(misses))
+    async def _pass(self, reader: Reader, slots: SlotSet) -> bool:
+        """Restore the wanted keys of these slots, and return whether there is any.
 
-    async def _pass(self, reader: Reader) -> None:
-        """A few chunks are under way at once, so that the servers work while the file is read."""
+        A few chunks are under way at once, so that the servers work while the file is read.
+        """
+        self._passes += 1
+        for slot, fate in [each for each in self._left if each[0] in slots]:
+            self.counts[fate] -= self._left.pop((slot, fate))
+        has_keys = False
         places = trio.Semaphore(_CHUNKS_AT_ONCE)
 
         async def restore(rows: list[Row]) -> None:
@@ -226,15 +238,21 @@ class _Restore:
         blocks: Any = reader.blocks()
         async with contextlib.aclosing(blocks), open_nursery() as nursery:
             async for records in blocks:
-                for rows in self._chunks(records):
+                for rows in self._chunks(records, slots):
+                    has_keys = True
                     await places.acquire()
                     nursery.start_soon(restore, rows)
+        return has_keys
 
-    def _chunks(self, records: list[Record]) -> Iterator[list[Row]]:
+    def _chunks(self, records: list[Record], slots: SlotSet) -> Iterator[list[Row]]:
         """The rows of the wanted keys, in pieces that each go to one node in one call."""
         rows = {key: (key, b"%d" % kind, body) for kind, _, key, body in records}
         owners, shares = self._primaries.owners(), collections.defaultdict[str, list[Row]](list)
-        for key in self.wanted.among(list(rows)):
+        keys = self.start.filter.among(list(rows))
+        self._hints.note(keys)
+        if slots != ALL_SLOTS:
+            keys = [key for key in keys if key_slot(key) in slots]
+        for key in keys:
             shares[owners[key_slot(key)]].append(rows[key])
         for share in shares.values():
             size = bytes_per_call(self.client, share[0][0])
@@ -257,7 +275,13 @@ class _Restore:
             restored = [row for row, fate in zip(rows, fates, strict=True) if fate == Fate.RESTORED]
             self._name(rows, fates, Fate.NEWER, "is different now, and is left alone")
             self._name(rows, fates, Fate.UNREADABLE, "has a value that the server cannot read")
-        self.counts.update(fates)
+            self._left.update(
+                (key_slot(row[0]), fate)
+                for row, fate in zip(rows, fates, strict=True)
+                if fate < Fate.SAME
+            )
+        # Each key that a further pass finds as saved has been counted by the first.
+        self.counts.update(fates if self._passes == 1 else [it for it in fates if it != Fate.SAME])
         if self.on_progress and inspect.isawaitable(it := self.on_progress(self.so_far(restored))):
             await it
 
@@ -269,21 +293,25 @@ class _Restore:
     async def _require_room(self, rows: list[Row]) -> Vitals:
         if has_room(server := await self._vitals(rows), rows):
             return server
-        fates = await self._fates(rows, dry_run=True)
-        rows_to_write = [row for row, it in zip(rows, fates, strict=True) if it == Fate.RESTORED]
+        rows_to_write = await self._to_be_written(rows)
         if has_room(server := await self._vitals(rows), rows_to_write):
             return server
-        problem = "does not tell how much room it has; grant +info"
-        if server.policy:
-            effect = "refuse writes" if server.policy == "noeviction" else "evict others"
-            problem = (
-                f"is so near its maxmemory that more keys would make it {effect}; "
-                "make room and restore again"
-            )
-        raise ServerError(
-            f"{server.address} {problem}, or set allow_eviction (--allow-eviction)",
-            node=server.address,
-        )
+        raise _no_room(server)
+
+    async def _require_room_everywhere(self, rows: list[Row]) -> None:
+        """For rows that their node has not taken. A redirect may lead them to any primary."""
+        await patient_survey(self.client, self.patience)
+        await self._primaries.hear_all()
+        if all(has_room(server, rows) for server in self._primaries.latest.values()):
+            return
+        rows = await self._to_be_written(rows)
+        for server in self._primaries.latest.values():
+            if not has_room(server, rows):
+                raise _no_room(server)
+
+    async def _to_be_written(self, rows: list[Row]) -> list[Row]:
+        fates = await self._fates(rows, dry_run=True)
+        return [row for row, fate in zip(rows, fates, strict=True) if fate == Fate.RESTORED]
 
     async def _vitals(self, rows: list[Row]) -> Vitals:
         address = self.client.node_for(rows[0][0])
@@ -304,17 +332,29 @@ class _Restore:
         """Try again for as long as a fault may pass."""
         options = int(self.replace), int(dry_run)
         deadline = trio.current_time() + self.patience
-        replies = await RESTORE.run(self.client, options, rows, to_one_node=True)
-        for misses in itertools.count(1):
-            failed = {at: it for at, it in enumerate(replies) if isinstance(it, ServerError)}
+        if dry_run:
+            head = KEY_HEAD.size
+            rows = [(key, kind, body[:head] + fingerprint(body[head:])) for key, kind, body in rows]
+        replies = await RESTORE.together(self.client, options, rows)
+        for misses in itertools.count():
+            failed = {
+                at: it
+                for at, it in enumerate(replies)
+                if it == ALONE or isinstance(it, ServerError)
+            }
             if not failed:
                 break
-            for error in failed.values():
+            errors = {at: it for at, it in failed.items() if isinstance(it, ServerError)}
+            for error in errors.values():
                 if not faults.may_pass(error) or (misses > 1 and trio.current_time() >= deadline):
                     raise error
-            await trio.sleep(back_off(misses))
-            later = await RESTORE.alone(self.client, options, [rows[at] for at in failed])
-            for (at, error), reply in zip(failed.items(), later, strict=True):
-                was_written = reply == Fate.SAME and error.code == faults.LOST and not dry_run
-                replies[at] = Fate.RESTORED if was_written else reply
+            if errors:
+                await trio.sleep(back_off(misses + 1))
+            again = [rows[at] for at in failed]
+            if not (dry_run or self.allow_eviction):
+                await self._require_room_everywhere(again)
+            later = await RESTORE.alone(self.client, options, again)
+            for at, reply in zip(failed, later, strict=True):
+                was_lost = at in errors and errors[at].code == faults.LOST and not dry_run
+                replies[at] = Fate.RESTORED if was_lost and reply == Fate.SAME else reply
         return replies

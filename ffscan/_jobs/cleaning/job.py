@@ -12,7 +12,7 @@ from ffscan._errors import ConfigError, ScanError
 from ffscan._io.client import Client
 from ffscan._jobs.backup.file import BackupFile, FileName, check_choice
 from ffscan._jobs.cleaning import guards
-from ffscan._jobs.cleaning.saving import MAX_KEY_SIZE, Saver
+from ffscan._jobs.cleaning.saving import MAX_KEY_SIZE, Saver, Unsaved
 from ffscan._jobs.cleaning.writes import Delete, Expire, Sender, Write
 from ffscan._keyspace.facts import read_facts
 from ffscan._keyspace.pace import Pace
@@ -129,38 +129,46 @@ class Cleaning:
         """
         self.require_backup_choice()
         assert file or self.dry_run or not self.backup
-        saver = Saver(file, self.max_key_size) if file else None
+        unsaved = Unsaved()
+        saver = Saver(file, self.max_key_size, unsaved) if file else None
         pace = pace or Pace(self.keys_per_second)
         state, columns, writes = (
             resume or self.selection.start,
             self.write.columns,
             not self.dry_run,
         )
+        if self._previews_backup:
+            columns = (*columns, "bytes")
         async with open_selector(client, self.selection, trusted) as selector:
             await self._check_servers(selector)
             await selector.require(columns)
             async with open_walk(selector, state, self.options, columns, writes=writes) as walk:
                 try:
-                    return await self._clean(walk, on_progress, pace, saver)
+                    return await self._clean(walk, on_progress, pace, saver, unsaved)
                 except ScanError as error:
-                    error.state = saver.saved_part(error.state) if saver else error.state
+                    error.state = unsaved.as_gaps(error.state)
                     raise
 
     async def _clean(
-        self, walk: KeyWalk, on_progress: OnProgress | None, pace: Pace, saver: Saver | None
+        self,
+        walk: KeyWalk,
+        on_progress: OnProgress | None,
+        pace: Pace,
+        saver: Saver | None,
+        unsaved: Unsaved,
     ) -> Changes:
         selector, limit_reached = walk.selector, False
 
         def so_far(keys: list[bytes]) -> Changes:
             return Changes(
-                state=saver.saved_part(writer.state) if saver else writer.state,
+                state=unsaved.as_gaps(writer.state),
                 keys=keys,
                 changed=writer.changed,
                 left_alone=writer.left_alone,
                 spent=writer.spent,
                 limit_reached=limit_reached,
                 unvouched=selector.unvouched,
-                unsaved=tuple(saver.unsaved) if saver else (),
+                unsaved=tuple(unsaved.keys),
                 backup_id=saver.file.id if saver else None,
                 surroundings=selector.primaries.surroundings,
             )
@@ -183,6 +191,11 @@ class Cleaning:
             keys = list(
                 dict.fromkeys(self.write.needed_by(batch.facts) if batch.facts.keys else ())
             )
+            if keys and self._previews_backup:
+                sizes = dict(zip(batch.facts.keys, batch.facts.sizes or (), strict=True))
+                for key in [key for key in keys if sizes[key] > self.max_key_size]:
+                    unsaved.add_large(key, self.max_key_size)
+                keys = [key for key in keys if sizes[key] <= self.max_key_size]
             writer.left_alone += batch.examined - len(keys)
             if limit_reached := await self._needs_any(walk, await writer.change(keys)):
                 await selector.primaries.hear_all()
@@ -233,6 +246,10 @@ class Cleaning:
             await primaries.hear(address)
         if address in primaries.latest:
             guards.refuse_eviction(primaries.latest[address])
+
+    @property
+    def _previews_backup(self) -> bool:
+        return self.dry_run and bool(self.backup)
 
     @property
     def _must_not_evict(self) -> bool:

@@ -37,25 +37,43 @@ class Reply(enum.IntEnum):
 
 
 @attrs.define
+class Unsaved:
+    """The keys that a job leaves alone because they cannot be saved."""
+
+    keys: dict[bytes, None] = attrs.field(factory=dict)
+    """The first of them."""
+    _slots: SlotSet = attrs.field(factory=SlotSet)
+
+    def add(self, key: bytes, why: str) -> Outcome:
+        log.warning("%s cannot be backed up, and is left alone: %s", printable(key[:200]), why)
+        self._slots |= SlotSet.of([key_slot(key)])
+        if len(self.keys) < _MAX_NAMED:
+            self.keys[key] = None
+        return Outcome.UNFIT
+
+    def add_large(self, key: bytes, limit: int) -> Outcome:
+        cure = "raise max_key_size (--max-key-size) to take it"
+        return self.add(key, f"it is over {format_size(limit)}; {cure}")
+
+    def as_gaps(self, state: ScanState) -> ScanState:
+        """This state, with their slots as gaps, so that a resume comes back."""
+        if not self._slots:
+            return state
+        state = state.without(self._slots)
+        return attrs.evolve(state, slots=state.slots.skip(self._slots))
+
+
+@attrs.define
 class Saver:
     """Sends one job's writes, each only once the file holds what it changes."""
 
     file: BackupFile
     max_key_size: int
-    unsaved: dict[bytes, None] = attrs.field(factory=dict)
-    """The first of the keys that were left alone because they could not be saved."""
-    _unsaved_slots: SlotSet = attrs.field(factory=SlotSet)
+    unsaved: Unsaved
     _digests: dict[bytes, str] = attrs.field(factory=dict, repr=False)
     """Of what the file holds, for each key whose write has not been answered yet."""
     _touched: dict[bytes, float] = attrs.field(factory=dict)
     """When each of those was dumped, if the server took that for a use."""
-
-    def saved_part(self, state: ScanState) -> ScanState:
-        """This state, with the slots of unsaved keys as gaps, so that a resume comes back."""
-        if not self._unsaved_slots:
-            return state
-        state = state.without(self._unsaved_slots)
-        return attrs.evolve(state, slots=state.slots.skip(self._unsaved_slots))
 
     async def send(self, sender: Sender, keys: list[bytes], *, to_one_node: bool) -> list[Any]:
         """An `Outcome`'s number or an error for each key."""
@@ -67,7 +85,7 @@ class Saver:
                 await self._save_and_change(sender, pending, replies, to_one_node)
                 pending = [key for key in pending if replies[key] == different]
             for key in pending:
-                replies[key] = self._leave(key, "it keeps changing; try again when it rests")
+                replies[key] = self.unsaved.add(key, "it keeps changing; try again when it rests")
 
         async with open_nursery() as nursery:  # The server works on one while another is saved.
             for start in range(0, len(keys), MAX_ROWS):
@@ -127,17 +145,7 @@ class Saver:
 
     def _without_dump(self, key: bytes, reply: Any) -> Any:
         if reply == Reply.TOO_LARGE:
-            limit = format_size(self.max_key_size)
-            return self._leave(
-                key, f"it is over {limit}; raise max_key_size (--max-key-size) to take it"
-            )
+            return self.unsaved.add_large(key, self.max_key_size)
         if isinstance(reply, NodeError) and reply.code == faults.LOST:
             return faults.never_sent(reply)  # That is true of the write.
         return reply
-
-    def _leave(self, key: bytes, why: str) -> Outcome:
-        log.warning("%s cannot be backed up, and is left alone: %s", printable(key[:200]), why)
-        self._unsaved_slots |= SlotSet.of([key_slot(key)])
-        if len(self.unsaved) < _MAX_NAMED:
-            self.unsaved[key] = None
-        return Outcome.UNFIT
