@@ -99,3 +99,14 @@ class Primaries:
         other_dbs = {db: count for db, count in sorted(keys.items()) if db != self.db}
         if any(each.fields for each in self.latest.values()):
             self.surroundings = Surroundings(db=self.db, other_dbs=other_dbs, evicted=self._evicted)
+
+
+async def refuse_replica(client: Client, server: Vitals) -> None:
+    is_read_only = server.is_replica and server.number("slave_read_only")
+    cure = f"use its primary, {server.text('master_host')}:{server.text('master_port')}"
+    if not server.fields:  # HELLO needs no permission.
+        (hello,) = await client.parts.nodes.ask(server.address, ("HELLO", 2))
+        is_read_only, cure = isinstance(hello, list) and b"replica" in hello, "use its primary"
+    if is_read_only:
+        message = f"{server.address} is a replica and takes no writes; {cure}"
+        raise ServerError(message, code="READONLY", node=server.address)

@@ -10,6 +10,8 @@ import pytest
 import trio
 
 import ffscan
+from ffscan._io.client import open_client
+from ffscan._io.endpoint import parse_endpoint
 from ffscan._jobs.backup.file import BackupFile, open_backup
 from ffscan._jobs.backup.format import HEADER_SIZE, records_in, sound_blocks
 from ffscan.state import key_slot
@@ -385,11 +387,18 @@ async def test_after_a_failover_only_its_slots_are_restored_again(new_cluster, f
     assert (done, cluster.call("GET", elsewhere)) == (ffscan.Restored(restored=30), b"newer")
 
 
-async def test_redis_6_is_understood_when_it_has_become_a_replica(new_server, file):
-    fill(server := new_server(kind="redis6"), 2)
-    await delete(server, backup=file)
-    server.call("REPLICAOF", "127.0.0.1", new_server().port)
-    async with ffscan.connect(server.url, patience=0.1) as client:
-        with pytest.raises(ffscan.ServerError) as caught:
-            await ffscan.restore_keys(client, file, patience=0.1)
-    assert caught.value.code == "READONLY"
+async def test_a_demotion_is_understood_on_redis_6_and_a_replica_is_refused(new_server, file):
+    fill(server := new_server(kind="redis6"), 9)
+    await delete(server, backup=file, limit=100)  # That makes a chunk of each key.
+
+    def demote(_):
+        server.call("REPLICAOF", "127.0.0.1", silent.port)
+
+    silent, endpoint = new_server(kind="redis6"), parse_endpoint(server.url)
+    server.call("CONFIG", "SET", "maxmemory", "1gb")  # The chunks then go one by one.
+    with silent.frozen():
+        async with open_client(endpoint, 0.1) as client:
+            with pytest.raises(ffscan.ServerError, match="is now a replica|connect to the primary"):
+                await ffscan.restore_keys(client, file, patience=0.1, on_progress=demote)
+        with pytest.raises(ffscan.ServerError, match="is a replica and takes no writes"):
+            await restore(server, file)

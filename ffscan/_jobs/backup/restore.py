@@ -24,7 +24,7 @@ from ffscan._jobs.backup.format import KEY_HEAD, Record
 from ffscan._jobs.backup.payloads import differ_only_in_order, fingerprint
 from ffscan._jobs.backup.reader import Reader, open_reader
 from ffscan._keyspace.easing import Easing
-from ffscan._keyspace.primaries import Primaries
+from ffscan._keyspace.primaries import Primaries, refuse_replica
 from ffscan._keyspace.rounds import write_until_it_lasts
 from ffscan._keyspace.rows import ALONE, MAX_ROWS, Row, RowScript, bytes_per_call
 from ffscan._keyspace.vitals import Vitals
@@ -36,6 +36,7 @@ from ffscan._units import format_size
 from ffscan.state import ALL_SLOTS, ScanState, SlotSet, key_slot
 from ffscan.state._budget import spans
 from ffscan.state._filter import Patterns
+from ffscan.state._replies import has_errors
 
 RESTORE = RowScript(__package__, "restore.lua")
 _CHUNKS_AT_ONCE = 3
@@ -214,6 +215,9 @@ class _Restore:
         if self.dry_run:
             await self._pass(reader, ALL_SLOTS)
         else:
+            if not self.client.is_cluster:
+                for server in list(self._primaries.latest.values()):
+                    await refuse_replica(self.client, server)
             write = functools.partial(self._pass, reader)
             await write_until_it_lasts(self.client, write, self.patience)
         self._hints.give()
@@ -337,6 +341,8 @@ class _Restore:
             rows = [(key, kind, body[:head] + fingerprint(body[head:])) for key, kind, body in rows]
         replies = await RESTORE.together(self.client, options, rows)
         for misses in itertools.count():
+            if ALONE not in replies and not has_errors(replies):
+                break
             failed = {
                 at: it
                 for at, it in enumerate(replies)
@@ -346,7 +352,11 @@ class _Restore:
                 break
             errors = {at: it for at, it in failed.items() if isinstance(it, ServerError)}
             for error in errors.values():
-                if not faults.may_pass(error) or (misses > 1 and trio.current_time() >= deadline):
+                # A refusal has been waited out already. A lost reply is always worth another try.
+                is_late = trio.current_time() >= deadline and (
+                    misses > 1 or faults.is_passing(error)
+                )
+                if is_late or not faults.may_pass(error):
                     raise error
             if errors:
                 await trio.sleep(back_off(misses + 1))

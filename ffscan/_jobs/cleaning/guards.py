@@ -10,17 +10,6 @@ from ffscan._keyspace.vitals import Vitals
 from ffscan._text import log
 
 
-async def refuse_replica(client: Client, server: Vitals) -> None:
-    is_read_only = server.is_replica and server.number("slave_read_only")
-    cure = f"use its primary, {server.text('master_host')}:{server.text('master_port')}"
-    if not server.fields:  # HELLO needs no permission.
-        (hello,) = await client.parts.nodes.ask(server.address, ("HELLO", 2))
-        is_read_only, cure = isinstance(hello, list) and b"replica" in hello, "use its primary"
-    if is_read_only:
-        message = f"{server.address} is a replica and takes no writes; {cure}"
-        raise ServerError(message, code="READONLY", node=server.address)
-
-
 def refuse_eviction(server: Vitals) -> None:
     """Raise unless giving keys a TTL can be seen not to make this server evict them at once."""
     cure = "set allow_eviction (--allow-eviction) if the keys may go at once"

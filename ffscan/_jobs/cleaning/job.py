@@ -16,7 +16,7 @@ from ffscan._jobs.cleaning.saving import MAX_KEY_SIZE, Saver, Unsaved
 from ffscan._jobs.cleaning.writes import Delete, Expire, Sender, Write
 from ffscan._keyspace.facts import read_facts
 from ffscan._keyspace.pace import Pace
-from ffscan._keyspace.primaries import Surroundings
+from ffscan._keyspace.primaries import Surroundings, refuse_replica
 from ffscan._keyspace.selection import Selection
 from ffscan._keyspace.selector import Selector, open_selector
 from ffscan._keyspace.walk import KeyWalk, open_walk
@@ -231,7 +231,7 @@ class Cleaning:
         client, servers = selector.client, list(selector.primaries.latest.values())
         for server in servers:
             if not (self.dry_run or client.is_cluster):
-                await guards.refuse_replica(client, server)
+                await refuse_replica(client, server)
             if self._must_not_evict:
                 guards.refuse_eviction(server)
         if isinstance(self.write, Expire):
