@@ -398,7 +398,9 @@ async def test_a_demotion_is_understood_on_redis_6_and_a_replica_is_refused(new_
     server.call("CONFIG", "SET", "maxmemory", "1gb")  # The chunks then go one by one.
     with silent.frozen():
         async with open_client(endpoint, 0.1) as client:
-            with pytest.raises(ffscan.ServerError, match="is now a replica|connect to the primary"):
+            with pytest.raises(
+                ffscan.ServerError, match=r"is now a replica|connect to the primary"
+            ):
                 await ffscan.restore_keys(client, file, patience=0.1, on_progress=demote)
         with pytest.raises(ffscan.ServerError, match="is a replica and takes no writes"):
             await restore(server, file)
