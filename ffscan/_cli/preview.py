@@ -9,8 +9,8 @@ from rich.text import Text
 
 from ffscan._cli import formats
 from ffscan._io.client import Client
-from ffscan._jobs.stats.families import Families, Totals, outlines_of, patterns_of
-from ffscan._keyspace.facts import UnanswerableError, read_facts
+from ffscan._jobs.stats.families import Families, Totals
+from ffscan._keyspace.facts import Facts, UnanswerableError, read_facts
 from ffscan._text import plural
 from ffscan._units import format_size
 
@@ -37,11 +37,7 @@ class Preview:
         self.add(keys, [sizes.get(key, 0) for key in keys])
 
     def add(self, keys: list[bytes], sizes: list[int]) -> None:
-        rows: dict[str, Totals] = {}
-        for pattern, key, size in zip(patterns_of(outlines_of(keys)), keys, sizes, strict=False):
-            rows.setdefault(pattern, Totals()).add(Totals(1, size, examples=[key]))
-        for pattern, totals in rows.items():
-            self._families.add(pattern, totals)
+        self._families.add(Facts(keys, sizes=sizes))
 
     def render(self, fate: str) -> str:
         """The table, and a total that ends in `fate`, such as "would be freed"."""
@@ -56,13 +52,13 @@ class Preview:
             pad_edge=False,
             header_style="dim",
         )
-        for pattern, totals in rows[:_ROWS]:
+        for pattern, _, totals in rows[:_ROWS]:
             table.add_row(Text(pattern or '""', style="bold"), *self._figures([totals]))
             for key in totals.examples:
                 table.add_row(Text("  " + formats.shown(key, _LONGEST_EXAMPLE), style="dim"))
-        if rest := [totals for _, totals in rows[_ROWS:]]:
+        if rest := [totals for *_, totals in rows[_ROWS:]]:
             table.add_row(f"({len(rest):,} more)", *self._figures(rest))
-        everything = [totals for _, totals in rows]
+        everything = [totals for *_, totals in rows]
         total = plural(sum(each.keys for each in everything), "key")
         if self._has_sizes:
             total += f" of {self._figures(everything)[1]}"

@@ -9,8 +9,11 @@ import collections
 import os
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import attrs
+
+from ffscan._keyspace.facts import Facts
 
 MAX_ROWS = 10_000
 """The table is folded when it has more rows than this, down to half as many or fewer."""
@@ -56,6 +59,7 @@ class Totals:
     keys: int = 0
     size: int = 0
     without_ttl: int = 0
+    without_ttl_size: int = 0
     types: dict[bytes, int] = attrs.field(factory=dict)
     examples: list[bytes] = attrs.field(factory=list)
 
@@ -63,12 +67,19 @@ class Totals:
         self.keys += other.keys
         self.size += other.size
         self.without_ttl += other.without_ttl
+        self.without_ttl_size += other.without_ttl_size
         self.examples += other.examples[: _EXAMPLES - len(self.examples)]
         for name, count in other.types.items():
             self.types[name] = self.types.get(name, 0) + count
 
 
 Rows = dict[str, Totals]
+
+
+class FamilyRow(NamedTuple):
+    pattern: str
+    exclude: tuple[str, ...]
+    totals: Totals
 
 
 def outlines_of(keys: list[bytes]) -> list[bytes]:
@@ -111,16 +122,24 @@ class Families:
         self._crowded: set[str] = set()
         """The beginnings of patterns after which a crowd has been folded."""
 
-    def add(self, pattern: str, totals: Totals) -> None:
-        """Count some keys. The table takes `totals` over."""
-        _merge(self._rows, pattern, totals)
+    def add(self, facts: Facts) -> None:
+        """Count some keys. Without sizes, each weighs 1."""
+        for i, pattern in enumerate(patterns_of(outlines_of(facts.keys))[: len(facts.keys)]):
+            size = facts.sizes[i] if facts.sizes else 1
+            lasts = int(not facts.ttls_ms or facts.ttls_ms[i] < 0)
+            types = {facts.types[i] if facts.types else b"": 1}
+            totals = Totals(1, size, lasts, lasts * size, types, [facts.keys[i]])
+            _merge(self._rows, pattern, totals)
         if len(self._rows) > MAX_ROWS:
             self._shrink()
 
-    def rows(self) -> list[tuple[str, Totals]]:
+    def rows(self) -> list[FamilyRow]:
         """Each family's glob and totals, heaviest first."""
         self._fold_all(_CROWDS[0], final=True)
-        return [(re.sub(r"[\\?\[]", r"\\\g<0>", name), row) for name, row in _ranked(self._rows)]
+        return [
+            FamilyRow(re.sub(r"[\\?\[]", r"\\\g<0>", name), (), row)
+            for name, row in _ranked(self._rows)
+        ]
 
     def _shrink(self) -> None:
         room = MAX_ROWS // 2

@@ -12,9 +12,14 @@ class Family:
     """Keys that look alike. Each matches the glob `pattern`, and is in one family alone."""
 
     pattern: str
+    exclude: tuple[str, ...] = ()
+    """The globs to leave out of `pattern`, in order to select just this family."""
+    db: int | None = None
+    """None for families of several databases taken as one."""
     keys: int
     bytes: int | None
     without_ttl: int | None
+    without_ttl_bytes: int | None = None
     types: Mapping[str, int]
     """How many keys have each type, commonest first."""
 
@@ -30,6 +35,11 @@ class BigKey:
     bytes: int
     ttl: float | None
     """Seconds left when it was looked at. None if it has no TTL, or that is not known."""
+    db: int = 0
+    members: int | None = None
+    """How many members, fields or entries it has. None for a string."""
+    is_estimate: bool = False
+    """Whether it was too big to measure, so that `bytes` comes from a sample."""
 
 
 @attrs.frozen(kw_only=True)
@@ -100,3 +110,15 @@ class KeyStats:
     unvouched: tuple[str, ...] = ()
     """For each primary that cannot vouch for its idle times, why. Its slots are missing."""
     surroundings: Surroundings = attrs.field(factory=Surroundings)
+    dbs: tuple[int, ...] = ()
+    """The databases that were read."""
+    taken_at: str = ""
+    """When the count began, in ISO 8601 and UTC."""
+    used_memory: int | None = None
+    maxmemory: int | None = None
+    """These two are the sums over the primaries. A `maxmemory` of 0 means no limit."""
+    maxmemory_policy: str | None = None
+    unexplained_bytes: int | None = None
+    """The part of `used_memory` that is not in keys. None unless every key was counted."""
+    estimated_keys: int = 0
+    """How many keys were too big to measure, so that their sizes come from a sample."""

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from ffscan._jobs.stats.families import Families, Totals, outlines_of, patterns_of
+from ffscan._jobs.stats.families import Families, Totals
 from ffscan._jobs.stats.overcount import Count, readings
 from ffscan._jobs.stats.result import BigKey, Expiry, Family, KeyStats, NodeLoad, SlotLoad
 from ffscan._keyspace.facts import Column, Facts
@@ -58,27 +58,20 @@ class Tally:
         weights = facts.sizes or [1] * len(facts.keys)
         self._add_slots(facts.keys, weights, state)
         if facts.keys:
-            self._add_families(facts, weights)
+            self._families.add(facts)
+            self._add_expiries(facts, weights)
             self._add_biggest(facts)
         self.keys += len(facts.keys)
         self.state = state
 
-    def _add_families(self, facts: Facts, weights: list[int]) -> None:
-        count = len(facts.keys)
-        types = facts.types or [b""] * count
-        expiries: Iterable[int] = [0] * count
+    def _add_expiries(self, facts: Facts, weights: list[int]) -> None:
+        groups = {0: weights}
         if facts.ttls_ms and max(facts.ttls_ms) >= 0:
             expiries = map(bisect.bisect, itertools.repeat(_LIMITS_MS), facts.ttls_ms)
-        groups = _grouped(zip(outlines_of(facts.keys), types, expiries, strict=True), weights)
-        patterns = patterns_of([outline for outline, _, _ in groups])
-        merged = collections.defaultdict[tuple[str, bytes, int], list[int]](list)
-        for pattern, ((_, type, expiry), sizes) in zip(patterns, groups.items(), strict=True):
-            merged[pattern, type, expiry] += sizes
-        for (pattern, type, expiry), sizes in merged.items():
-            keys, size = len(sizes), sum(sizes)
-            self._by_expiry[expiry].keys += keys
-            self._by_expiry[expiry].size += size
-            self._families.add(pattern, Totals(keys, size, 0 if expiry else keys, {type: keys}))
+            groups = _grouped(expiries, weights)
+        for expiry, sizes in groups.items():
+            self._by_expiry[expiry].keys += len(sizes)
+            self._by_expiry[expiry].size += sum(sizes)
 
     def _add_biggest(self, facts: Facts) -> None:
         if not facts.sizes:
@@ -146,7 +139,7 @@ class Tally:
         """The figures, given each slot's address and the addresses of all primaries."""
         rows = self._families.rows()
         others = Totals()
-        for _, totals in rows[self._top :]:
+        for *_, totals in rows[self._top :]:
             others.add(totals)
         lasting, *expiring = self._by_expiry
         knows_ttls = "ttl" not in self._unavailable
@@ -167,7 +160,7 @@ class Tally:
             overcount_bytes=self._bytes(sum(each.excess for each in self._slot_bytes.values())),
             families=tuple(self._family(*row) for row in rows[: self._top]),
             other_families=len(rows[self._top :]),
-            others=self._family("*", others) if others.keys else None,
+            others=self._family("*", (), others) if others.keys else None,
             biggest=tuple(self._biggest.values()),
             expiries=tuple(expiries) if knows_ttls else (),
             nodes=self._nodes(owners, primaries),
@@ -178,10 +171,11 @@ class Tally:
     def _bytes(self, weight: int) -> int | None:
         return None if "bytes" in self._unavailable else weight
 
-    def _family(self, pattern: str, totals: Totals) -> Family:
+    def _family(self, pattern: str, exclude: tuple[str, ...], totals: Totals) -> Family:
         types = collections.Counter(totals.types).most_common()
         return Family(
             pattern=pattern,
+            exclude=exclude,
             keys=totals.keys,
             bytes=self._bytes(totals.size),
             without_ttl=None if "ttl" in self._unavailable else totals.without_ttl,
