@@ -19,7 +19,7 @@ from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._jobs.stats.census import TOP, Census
 from ffscan._jobs.stats.result import KeyStats
-from ffscan._jobs.stats.tally import Tally
+from ffscan._keyspace.facts import Facts
 from ffscan._keyspace.selection import Selection
 from ffscan._scan.options import Options
 from ffscan._text import plural
@@ -52,9 +52,9 @@ def stats(
     started = time.monotonic()
 
     async def count() -> Status:
-        def show(tally: Tally) -> None:
-            rate = tally.keys / (time.monotonic() - started)
-            bar.show(tally.state.progress, f"{plural(tally.keys, 'key')}, {rate:,.0f}/s")
+        def show(_db: int, _facts: Facts) -> None:
+            rate = census.keys / (time.monotonic() - started)
+            bar.show(census.progress, f"{plural(census.keys, 'key')}, {rate:,.0f}/s")
 
         async with open_client(endpoint, tuned.patience) as client:
             with ProgressBar() as bar:

@@ -40,6 +40,8 @@ class Endpoint:
     address_map: Mapping[str, str]
     credentials: Credentials
     sentinel: Sentinel | None = None
+    names_db: bool = attrs.field(default=False, eq=False)
+    """Whether the URL names a database. If it does not, `db` is 0."""
     has_answered: threading.Event = attrs.field(factory=threading.Event, eq=False, repr=False)
 
     def locate(self, host: str, port: int) -> str:
@@ -59,10 +61,12 @@ def parse_endpoint(url: str, **access: Unpack[Access]) -> Endpoint:
     seeds = _seeds(parts)
     options = parse_options(parts.query)
     username, _, password = map(decode, parts.userinfo.partition(":"))
+    sentinel, db = _sentinel(parts, options), _db(parts, options)
     return Endpoint(
         seeds=seeds,
-        sentinel=_sentinel(parts, options),
-        db=_db(parts, options),
+        sentinel=sentinel,
+        db=db or 0,
+        names_db=db is not None,
         timeout=_timeout(options.get("socket_timeout", "5")),
         tls=tls_context(parts, options),
         server_name=options.get("ssl_server_name"),
@@ -112,14 +116,16 @@ def _sentinel(url: Url, options: Mapping[str, str]) -> Sentinel | None:
     return Sentinel(service=service, credentials=login)
 
 
-def _db(url: Url, options: Mapping[str, str]) -> int:
+def _db(url: Url, options: Mapping[str, str]) -> int | None:
     if url.is_unix:
         in_path = ""
     elif url.is_sentinel:
         in_path = url.path.partition("/")[2]
     else:
         in_path = url.path
-    db = options.get("db", in_path.rstrip("/") or "0")
+    db = options.get("db", in_path.rstrip("/") or None)
+    if db is None:
+        return None
     if not re.fullmatch("[0-9]{1,9}", db):
         form = SENTINEL_FORM if url.is_sentinel else "redis://host:6379/0"
         raise ConfigError(f"the URL's database must be a number, as in {form}")

@@ -8,7 +8,7 @@ from ffscan import _checks
 from ffscan._io.client import PATIENCE, Client
 from ffscan._jobs.stats.result import KeyStats
 from ffscan._jobs.stats.tally import Tally
-from ffscan._keyspace.facts import Column
+from ffscan._keyspace.facts import Column, Facts
 from ffscan._keyspace.selection import Keys, Resume, Selection, resumed_selection
 from ffscan._keyspace.selector import open_selector
 from ffscan._keyspace.walk import KeyWalk, open_walk
@@ -31,7 +31,8 @@ async def key_stats(
     where: Where | None = None,
     shard: tuple[int, int] | None = None,
     resume: Resume = None,
-    top: int = TOP,
+    every_db: bool = False,
+    top: int | None = TOP,
     count: int | None = None,
     rate: float | None = None,
     patience: float = PATIENCE,
@@ -63,7 +64,7 @@ async def key_stats(
     selection, state = resumed_selection(
         resume, match=match, exclude=exclude, keys=keys, type=type, where=where, shard=shard
     )
-    census = Census(selection, state, options, top)
+    census = Census(selection, state, options, top, every_db)
     await census.run(client)
     result = census.result()
     assert result
@@ -73,15 +74,27 @@ async def key_stats(
 class Census:
     """One count of the keys. It has a result also after it has failed or been cancelled."""
 
-    def __init__(self, selection: Selection, state: ScanState, options: Options, top: int) -> None:
-        _checks.whole(1, 10_000)("top", top)
+    def __init__(
+        self,
+        selection: Selection,
+        state: ScanState,
+        options: Options,
+        top: int | None,
+        every_db: bool = False,
+    ) -> None:
+        _checks.optional(_checks.whole(1, 10_000))("top", top)
+        self.keys = 0
+        self.progress = 0.0
+        self._every_db = every_db
         self._state = state
         self._selection = selection
         self._options = options
         self._top = top
         self._begun: tuple[KeyWalk, Tally] | None = None
 
-    async def run(self, client: Client, on_page: Callable[[Tally], None] = lambda _: None) -> None:
+    async def run(
+        self, client: Client, on_batch: Callable[[int, Facts], None] = lambda _db, _facts: None
+    ) -> None:
         async with open_selector(client, self._selection) as selector:
             unavailable = await selector.unanswerable(_COLUMNS)
             columns = [each for each in _COLUMNS if each not in unavailable]
@@ -92,7 +105,8 @@ class Census:
                 async for batch in walk:
                     tally.add(batch.facts, batch.scanned)
                     self._begun = walk, tally
-                    on_page(tally)
+                    self.keys, self.progress = tally.keys, tally.state.progress
+                    on_batch(selector.primaries.db, batch.facts)
 
     def result(self) -> KeyStats | None:
         """The figures so far, or None before the first page."""

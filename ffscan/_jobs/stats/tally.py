@@ -35,11 +35,17 @@ class Tally:
     """The figures so far. Give it every page of one scan, in order."""
 
     def __init__(
-        self, state: ScanState, *, top: int, cluster: bool, unavailable: Mapping[Column, str]
+        self,
+        state: ScanState,
+        *,
+        top: int | None,
+        cluster: bool,
+        unavailable: Mapping[Column, str],
     ) -> None:
         self.state = state
         self.keys = 0
-        self._top = top
+        self._top = top or 10
+        self._all_families = top is None
         self._cluster = cluster
         self._unavailable = unavailable
         self._families = Families()
@@ -138,8 +144,9 @@ class Tally:
     def result(self, state: ScanState, owners: Sequence[str], primaries: Iterable[str]) -> KeyStats:
         """The figures, given each slot's address and the addresses of all primaries."""
         rows = self._families.rows()
+        listed = len(rows) if self._all_families else self._top
         others = Totals()
-        for *_, totals in rows[self._top :]:
+        for *_, totals in rows[listed:]:
             others.add(totals)
         lasting, *expiring = self._by_expiry
         knows_ttls = "ttl" not in self._unavailable
@@ -158,8 +165,8 @@ class Tally:
             without_ttl_bytes=self._bytes(lasting.size) if knows_ttls else None,
             overcount_keys=sum(each.excess for each in self._slot_keys.values()),
             overcount_bytes=self._bytes(sum(each.excess for each in self._slot_bytes.values())),
-            families=tuple(self._family(*row) for row in rows[: self._top]),
-            other_families=len(rows[self._top :]),
+            families=tuple(self._family(*row) for row in rows[:listed]),
+            other_families=len(rows[listed:]),
             others=self._family("*", (), others) if others.keys else None,
             biggest=tuple(self._biggest.values()),
             expiries=tuple(expiries) if knows_ttls else (),
