@@ -6,6 +6,8 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, Unpack
 
+import attrs
+
 from ffscan._awaiting import must_be_awaited
 from ffscan._errors import ConfigError, ServerError
 from ffscan._io import guard
@@ -43,6 +45,8 @@ class ClientParts(NamedTuple):
     router: Router
     replicas: Nodes
     """For replicas, which neither a survey nor the sentinels need to have named."""
+    transport: Transport
+    patience: float
     carry: "Callable[[Callable[[Client], Awaitable[Any]]], Awaitable[Any]] | None" = None
     """If the client is for another event loop, what runs work on Trio with Trio's client."""
 
@@ -301,21 +305,47 @@ async def connect(url: str, **access: Unpack[Access]) -> AsyncIterator[Client]:
 
 @contextlib.asynccontextmanager
 async def open_client(
-    endpoint: Endpoint, patience: float, transport: Transport = SOCKETS
+    endpoint: Endpoint,
+    patience: float,
+    transport: Transport = SOCKETS,
+    *,
+    like: Client | None = None,
 ) -> AsyncIterator[Client]:
-    """Like `connect`. The client waits out a passing fault for `patience` seconds."""
+    """Like `connect`. The client waits out a passing fault for `patience` seconds.
+
+    `like` is a client of the same deployment, which saves finding out what that is.
+    """
+    direct = transport
     async with contextlib.AsyncExitStack() as stack:
-        replicas = stack.enter_context(contextlib.closing(Nodes(endpoint, transport)))
-        if sentinels := await stack.enter_async_context(open_sentinels(endpoint, transport)):
+        replicas = stack.enter_context(contextlib.closing(Nodes(endpoint, direct)))
+        if sentinels := await stack.enter_async_context(open_sentinels(endpoint, direct)):
             transport = sentinels.connection
         nodes = stack.enter_context(contextlib.closing(Nodes(endpoint, transport)))
         discovery = Discovery(nodes, sentinels)
-        await discovery.start()
+        await (discovery.start_like(like.parts.discovery) if like else discovery.start())
         nursery = await stack.enter_async_context(shielded_background())
         with contextlib.closing(
             Router(endpoint, transport, discovery, nursery, patience)
         ) as router:
-            yield Client(ClientParts(nodes, discovery, router, replicas))
+            yield Client(ClientParts(nodes, discovery, router, replicas, direct, patience))
+
+
+@contextlib.asynccontextmanager
+async def in_database(client: Client, db: int) -> AsyncIterator[Client]:
+    """A client for another database of the same deployment, or `client` itself for its own.
+
+    `Primaries.keys_by_db` tells which databases hold keys.
+
+    Raises:
+        AccessError: A primary has no such database, or denies it to this user.
+    """
+    parts = client.parts
+    if db == parts.nodes.endpoint.db:
+        yield client
+        return
+    endpoint = attrs.evolve(parts.nodes.endpoint, db=db, names_db=True)
+    async with open_client(endpoint, parts.patience, parts.transport, like=client) as other:
+        yield other
 
 
 def _read_atomic_batch(replies: Sequence[Any], _node: str) -> Any:

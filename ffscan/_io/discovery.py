@@ -1,6 +1,7 @@
 """Finding out what is behind a URL, and hearing from every node of it."""
 
 import functools
+from typing import Self
 
 import attrs
 import trio
@@ -51,6 +52,21 @@ class Discovery:
                 raise
             raise self._misannounced(error) from None
         await self._check_announcements(view)
+
+    async def start_like(self, other: Self) -> None:
+        """Start from what `other` knows of the same deployment, whose seeds may have gone since.
+
+        Raises `AccessError` if a primary denies this database. Other faults may yet pass.
+        """
+        self._nodes.cluster = other._nodes.cluster
+        self._greeting, self._leads, self._at_start = other._greeting, other._leads, other._at_start
+        topology = attrs.evolve(other.view.topology, db=self._endpoint.db)
+        self.view = attrs.evolve(other.view, topology=topology)
+        try:
+            await self.survey()
+        except NodeError as error:
+            if isinstance(error, AccessError):
+                raise
 
     async def survey(self, *, whole: bool = False) -> View:
         """Ask every node about itself. Raises if none answers, or if a primary shuts us out.

@@ -62,6 +62,19 @@ class Primaries:
         """Those of the latest survey, whether or not they have answered since."""
         return [node.address for node in self._parts.discovery.view.topology.primaries]
 
+    @property
+    def keys_by_db(self) -> dict[int, int]:
+        """How many keys each database holds, if it holds any, as far as the primaries tell."""
+        keys = collections.Counter[int]()
+        for each in self.latest.values():
+            keys.update(each.keys_by_db)
+        return dict(sorted(keys.items()))
+
+    @property
+    def have_all_told(self) -> bool:
+        """Whether each primary has answered INFO, so that no database can be overlooked."""
+        return all(each in self.latest and self.latest[each].fields for each in self.addresses)
+
     def owners(self) -> list[str]:
         """For each slot, the address that served it at the latest survey."""
         return self._parts.discovery.view.owners()
@@ -93,10 +106,7 @@ class Primaries:
             self._evicted += max(0, now.number("evicted_keys") - before.number("evicted_keys"))
 
     def _sum_up(self) -> None:
-        keys = collections.Counter[int]()
-        for each in self.latest.values():
-            keys.update(each.keys_by_db)
-        other_dbs = {db: count for db, count in sorted(keys.items()) if db != self.db}
+        other_dbs = {db: count for db, count in self.keys_by_db.items() if db != self.db}
         if any(each.fields for each in self.latest.values()):
             self.surroundings = Surroundings(db=self.db, other_dbs=other_dbs, evicted=self._evicted)
 

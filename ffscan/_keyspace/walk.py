@@ -17,6 +17,7 @@ from ffscan._errors import Error, ScanError, ServerError, StallError, TokenError
 from ffscan._io import faults
 from ffscan._io.endpoint import Endpoint
 from ffscan._keyspace.facts import Column, Facts
+from ffscan._keyspace.selection import Selection
 from ffscan._keyspace.selector import Selector
 from ffscan._scan.driver import Page, open_scan
 from ffscan._scan.hints import Hints, check_excludes
@@ -51,8 +52,11 @@ async def open_walk(
     columns: Collection[Column] = (),
     *,
     writes: bool = False,
+    hints: "WalkHints | None" = None,
 ) -> AsyncIterator["KeyWalk"]:
     """Walk from `state`, and read `columns` for each selected key.
+
+    A job that makes several walks passes the same `hints` to each, and gives them after the last.
 
     Raises:
         ConfigError: It `writes`, and an exclude does not look like a glob.
@@ -60,8 +64,9 @@ async def open_walk(
         ScanError: The walk cannot go on. Its `state` resumes it, and its `__cause__` may be an
             `UnanswerableError`.
     """
-    check_excludes(state.filter.exclude, writes=writes)
-    walk = KeyWalk(selector, state, options, columns)
+    if writes or not hints:
+        check_excludes(state.filter.exclude, writes=writes)
+    walk = KeyWalk(selector, state, options, columns, hints)
     if selector.columns or columns or writes or state.work:
         await walk.take_up(writes=writes)
     async with background() as nursery:
@@ -97,11 +102,34 @@ class _Missed:
             self.overflow |= slots
 
 
+class WalkHints(Hints):
+    """Also watches a list of keys, of which none may exist. A plain scan gives its own hints."""
+
+    def __init__(self, selection: Selection, start: ScanState) -> None:
+        super().__init__(start)
+        self._may_miss_list = bool(selection.keys) and not start.origin
+        self._has_looked = False
+
+    def note_judged(self, keys: int, gone: int) -> None:
+        self._has_looked |= keys > 0
+        self._may_miss_list &= gone == keys
+
+    def give(self) -> None:
+        super().give()
+        if self._may_miss_list and self._has_looked:
+            log.warning("no listed key was found; check the database, and the form of the list")
+
+
 class KeyWalk:
     """Gives the batches in their order. Cancelling the wait for one loses nothing."""
 
     def __init__(
-        self, selector: Selector, state: ScanState, options: Options, columns: Collection[Column]
+        self,
+        selector: Selector,
+        state: ScanState,
+        options: Options,
+        columns: Collection[Column],
+        hints: WalkHints | None,
     ) -> None:
         self.selector = selector
         self.options = options
@@ -110,10 +138,8 @@ class KeyWalk:
         self._send, self._receive = trio.open_memory_channel[_Place](_PAGES_AHEAD)
         self._next: _Place | None = None
         self._missed = _Missed()
-        self._hints = Hints(state)
-        """For a job. A plain scan gives its own."""
-        self._any_exists: bool | None = None
-        """Whether any key that was judged was there. None before the first."""
+        self._hints = hints or WalkHints(selector.selection, state)
+        self._gives_hints = hints is None
         self._is_closed = False
         self._wait = trio.CancelScope()
 
@@ -188,7 +214,8 @@ class KeyWalk:
         try:
             if self._state.work:
                 await self._scan_until_reviewed(nursery)
-                self._give_hints()
+                if self._gives_hints:
+                    self._hints.give()
             else:
                 await self._scan(nursery, SlotSet(), _Missed())
                 await self.selector.primaries.hear_all()
@@ -196,11 +223,6 @@ class KeyWalk:
             end.result = error
         end.is_filled.set()
         await self._send.send(end)
-
-    def _give_hints(self) -> None:
-        self._hints.give()
-        if self.selector.selection.keys and self._any_exists is False and not self._saved.origin:
-            log.warning("no listed key was found; check the database, and the form of the list")
 
     async def _scan_until_reviewed(self, nursery: trio.Nursery) -> None:
         repeats, second_look, missed = Repeats(self.options.patience), SlotSet(), _Missed()
@@ -256,8 +278,7 @@ class KeyWalk:
         try:
             facts, place.gone = await self.selector.judge(page.keys, self._columns)
             place.result = KeyBatch(facts, len(page.keys), page.state)
-            if page.keys:
-                self._any_exists = self._any_exists or len(place.gone) < len(page.keys)
+            self._hints.note_judged(len(page.keys), len(place.gone))
         except Error as error:
             place.result = error
         place.is_filled.set()

@@ -27,12 +27,13 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_bound_is_what_was_repeated(case):
     pages, repeated = CASES[case]
-    tally = Tally(ScanState.start(), top=1, cluster=True, unavailable={})
+    tally = Tally(top=1, cluster=True)
+    tally.begin(0, ScanState.start(), {})
     for current, names in pages:
         keys = [b"{tag}" + name.encode() for name in names]
         tally.add(
             Facts(keys, sizes=[10] * len(keys)), ScanState(passes=(current,) if current else ())
         )
-    stats = tally.result(tally.state, ["node"] * len(ALL_SLOTS), [])
+    stats = tally.result(["node"] * len(ALL_SLOTS), [])
     assert stats.overcount_keys == repeated
     assert stats.overcount_bytes == 10 * repeated

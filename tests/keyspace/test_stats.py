@@ -135,8 +135,8 @@ async def test_a_restart_that_repeats_a_pass_is_owned_up_to(new_server):
     census = Census(Selection(), ffscan.ScanState.start(), Options(count=100), 10)
     restarts = [server.restart]
 
-    def restart_once(tally):
-        if tally.keys > 1000 and restarts:
+    def restart_once(_db, _facts):
+        if census.keys > 1000 and restarts:
             restarts.pop()()
 
     async with ffscan.connect(server.url) as client:

@@ -1,24 +1,33 @@
 """`key_stats`: what fills a server or a cluster."""
 
+import contextlib
+import datetime
 from collections.abc import Callable
 
 import attrs
 
 from ffscan import _checks
-from ffscan._io.client import PATIENCE, Client
+from ffscan._errors import AccessError, ConfigError
+from ffscan._io.client import PATIENCE, Client, check_client, in_database
+from ffscan._jobs.stats.coverage import Coverage
 from ffscan._jobs.stats.result import KeyStats
 from ffscan._jobs.stats.tally import Tally
 from ffscan._keyspace.facts import Column, Facts
 from ffscan._keyspace.selection import Keys, Resume, Selection, resumed_selection
 from ffscan._keyspace.selector import open_selector
-from ffscan._keyspace.walk import KeyWalk, open_walk
+from ffscan._keyspace.walk import WalkHints, open_walk
 from ffscan._keyspace.where import Where
+from ffscan._scan.hints import check_excludes
 from ffscan._scan.options import Options
+from ffscan._text import log
 from ffscan.state import ScanState
 from ffscan.state._filter import Patterns
 
 TOP = 10
 _COLUMNS: tuple[Column, ...] = ("type", "ttl", "bytes")
+
+OnBatch = Callable[[int, Facts], None]
+"""Takes a database's number, and some keys of it that have just been counted."""
 
 
 async def key_stats(
@@ -48,7 +57,10 @@ async def key_stats(
         match, exclude, keys, type, where, shard: The selection, as for `scan`.
         resume: The state of a `ScanError`, or its token. The figures are then those of the rest
             of the keys, and are not `complete`.
-        top: How many families, big keys and heavy slots to list, from 1 to 10,000.
+        every_db: Read each database that holds keys, and not just the client's. If one is denied
+            to this user, it is in `unread_dbs`, and the result is not `complete`.
+        top: How many families, big keys and heavy slots to list, from 1 to 10,000. None lists
+            all families, and ten of the others.
         count: As for `scan`, and so are `rate` and `patience`.
         allow_non_covered_slots: Finish without slots that nobody serves. The result is then not
             `complete`.
@@ -83,41 +95,62 @@ class Census:
         every_db: bool = False,
     ) -> None:
         _checks.optional(_checks.whole(1, 10_000))("top", top)
+        _checks.flag("every_db", every_db)
+        if every_db and state.origin:
+            raise ConfigError(
+                "a saved scan is of one database, so resume cannot go with every_db; "
+                "name that database in the URL, or count them all afresh"
+            )
         self.keys = 0
         self.progress = 0.0
-        self._every_db = every_db
         self._state = state
         self._selection = selection
         self._options = options
         self._top = top
-        self._begun: tuple[KeyWalk, Tally] | None = None
+        self._coverage = Coverage(selection, state, every_db=every_db)
+        self._hints = WalkHints(selection, state)
+        self._trusted: set[str] = set()
+        self._taken_at = ""
+        self._tally: Tally | None = None
+        self._has_begun = False
 
-    async def run(
-        self, client: Client, on_batch: Callable[[int, Facts], None] = lambda _db, _facts: None
-    ) -> None:
-        async with open_selector(client, self._selection) as selector:
+    async def run(self, client: Client, on_batch: OnBatch = lambda _db, _facts: None) -> None:
+        """Count the client's database, and then with `every_db` each other that holds keys."""
+        check_client(client)
+        check_excludes(self._state.filter.exclude, writes=False)
+        self._taken_at = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        await self._count(client, on_batch)
+        while (db := self._coverage.next_db()) is not None:
+            async with contextlib.AsyncExitStack() as stack:
+                try:
+                    other = await stack.enter_async_context(in_database(client, db))
+                except AccessError as error:
+                    log.warning("database %d holds keys and cannot be read: %s", db, error)
+                    self._coverage.refusals[db] = str(error)
+                else:
+                    await self._count(other, on_batch)
+        self._hints.give()
+
+    async def _count(self, client: Client, on_batch: OnBatch) -> None:
+        async with open_selector(client, self._selection, self._trusted) as selector:
+            db = selector.primaries.db
             unavailable = await selector.unanswerable(_COLUMNS)
+            tally = self._tally = self._tally or Tally(top=self._top, cluster=client.is_cluster)
+            tally.begin(db, self._state, unavailable)
             columns = [each for each in _COLUMNS if each not in unavailable]
-            tally = Tally(
-                self._state, top=self._top, cluster=client.is_cluster, unavailable=unavailable
-            )
-            async with open_walk(selector, self._state, self._options, columns) as walk:
+            state, options = self._state, self._options
+            async with open_walk(selector, state, options, columns, hints=self._hints) as walk:
+                self._coverage.begin(walk)
                 async for batch in walk:
                     tally.add(batch.facts, batch.scanned)
-                    self._begun = walk, tally
-                    self.keys, self.progress = tally.keys, tally.state.progress
-                    on_batch(selector.primaries.db, batch.facts)
+                    self._has_begun, self.keys = True, tally.keys
+                    self.progress = max(self.progress, self._coverage.progress_at(tally.state))
+                    on_batch(db, batch.facts)
 
     def result(self) -> KeyStats | None:
         """The figures so far, or None before the first page."""
-        if self._begun is None:
+        if not (self._tally and self._has_begun):
             return None
-        walk, tally = self._begun
-        earlier = self._state.slots.done | self._state.in_passes
-        state = walk.state.without(earlier)  # What an earlier call has read is not counted here.
-        primaries = walk.selector.primaries
-        return attrs.evolve(
-            tally.result(state, primaries.owners(), primaries.addresses),
-            surroundings=primaries.surroundings,
-            unvouched=walk.selector.unvouched,
-        )
+        primaries = self._coverage.primaries
+        figures = self._tally.result(primaries.owners(), primaries.addresses)
+        return attrs.evolve(self._coverage.added_to(figures), taken_at=self._taken_at)

@@ -50,6 +50,12 @@ class Count:
     total: int = 0
     _in_pass: int = 0
     _largest_reading: int = 0
+    _in_earlier_dbs: int = 0
+    """The sum of their largest readings."""
+
+    def begin_database(self) -> None:
+        self._in_earlier_dbs += self._largest_reading
+        self._in_pass = self._largest_reading = 0
 
     def begin_pass(self) -> None:
         self._in_pass = 0
@@ -63,4 +69,4 @@ class Count:
     @property
     def excess(self) -> int:
         """The most that can have been counted twice."""
-        return self.total - self._largest_reading
+        return self.total - self._in_earlier_dbs - self._largest_reading

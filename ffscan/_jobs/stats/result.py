@@ -37,7 +37,8 @@ class BigKey:
     """Seconds left when it was looked at. None if it has no TTL, or that is not known."""
     db: int = 0
     members: int | None = None
-    """How many members, fields or entries it has. None for a string."""
+    """How many members, fields or entries it has. None for a string, or where asking would
+    count as a use of the key."""
     is_estimate: bool = False
     """Whether it was too big to measure, so that `bytes` comes from a sample."""
 
@@ -81,11 +82,11 @@ class KeyStats:
     """
 
     complete: bool
-    """Whether every slot was read to its end. If not, each figure may be too low."""
+    """Whether every slot of every database was read to its end. If not, figures may be low."""
     progress: float
     """An estimate of the share of the scan that is behind, from 0 to 1."""
     missing_slots: int
-    """How many slots were skipped, or not read to their end."""
+    """How many slots were skipped, or not read to their end, in some database."""
     keys: int
     bytes: int | None
     without_ttl: int | None
@@ -110,8 +111,11 @@ class KeyStats:
     unvouched: tuple[str, ...] = ()
     """For each primary that cannot vouch for its idle times, why. Its slots are missing."""
     surroundings: Surroundings = attrs.field(factory=Surroundings)
+    """Its `db` is the first of `dbs`, and its `other_dbs` leaves out all of those."""
     dbs: tuple[int, ...] = ()
-    """The databases that were read."""
+    """The databases that were read. An empty one is left out, unless there is no other."""
+    unread_dbs: Mapping[int, str] = attrs.field(factory=dict)
+    """Each database that holds keys and was to be read but was not, with the cause."""
     taken_at: str = ""
     """When the count began, in ISO 8601 and UTC."""
     used_memory: int | None = None

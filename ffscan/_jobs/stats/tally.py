@@ -13,12 +13,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from ffscan._jobs.stats.families import Families, Totals
+from ffscan._jobs.stats.families import Families, FamilyRow, Totals
 from ffscan._jobs.stats.overcount import Count, readings
 from ffscan._jobs.stats.result import BigKey, Expiry, Family, KeyStats, NodeLoad, SlotLoad
 from ffscan._keyspace.facts import Column, Facts
 from ffscan._text import printable
-from ffscan.state import ALL_SLOTS, ScanState
+from ffscan.state import ScanState
 from ffscan.state._slots import SLOT_COUNT, hash_tag
 
 K = TypeVar("K")
@@ -32,25 +32,21 @@ _SLOT_MASK = SLOT_COUNT - 1
 
 
 class Tally:
-    """The figures so far. Give it every page of one scan, in order."""
+    """The figures so far. Give it the databases in turn, and every page of each in order."""
 
-    def __init__(
-        self,
-        state: ScanState,
-        *,
-        top: int | None,
-        cluster: bool,
-        unavailable: Mapping[Column, str],
-    ) -> None:
-        self.state = state
+    state: ScanState
+
+    def __init__(self, *, top: int | None, cluster: bool) -> None:
         self.keys = 0
+        self._db = 0
+        self._estimated_keys = 0
         self._top = top or 10
         self._all_families = top is None
         self._cluster = cluster
-        self._unavailable = unavailable
-        self._families = Families()
+        self._unavailable: dict[Column, str] = {}
+        self._families: dict[int, Families] = {}
         self._by_expiry = [Totals() for _ in range(len(_LIMITS_MS) + 1)]
-        self._biggest: dict[bytes, BigKey] = {}
+        self._biggest: dict[tuple[int, bytes], BigKey] = {}
         self._slot_keys = collections.defaultdict[int, Count](Count)
         self._slot_bytes = collections.defaultdict[int, Count](Count)
         self._tags: dict[int, tuple[int, bytes | None]] = {}
@@ -58,13 +54,21 @@ class Tally:
         self._unjudged = collections.defaultdict[int, list[int]](list)
         """By slot, the weights in the parts of a page whose last part is still to come."""
 
+    def begin(self, db: int, state: ScanState, unavailable: Mapping[Column, str]) -> None:
+        """The pages to come are those of this database, in a scan that starts from `state`."""
+        self._db, self.state = db, state
+        self._unavailable.update(unavailable)
+        self._families[db] = Families()
+        for count in *self._slot_keys.values(), *self._slot_bytes.values():
+            count.begin_database()
+
     def add(self, facts: Facts, state: ScanState) -> None:
         """Count a page's selected keys. `state` is that page's."""
         # Without sizes each key weighs 1, so that whatever is ranked is ranked by keys.
         weights = facts.sizes or [1] * len(facts.keys)
         self._add_slots(facts.keys, weights, state)
         if facts.keys:
-            self._families.add(facts)
+            self._families[self._db].add(facts)
             self._add_expiries(facts, weights)
             self._add_biggest(facts)
         self.keys += len(facts.keys)
@@ -88,14 +92,15 @@ class Tally:
             return
         for i in heapq.nlargest(self._top, range(len(facts.keys)), key=facts.sizes.__getitem__):
             ttl_ms = facts.ttls_ms[i] if facts.ttls_ms else -1
-            self._biggest[facts.keys[i]] = BigKey(
+            self._biggest[self._db, facts.keys[i]] = BigKey(
+                db=self._db,
                 key=facts.keys[i],
                 type=printable(facts.types[i]) if facts.types else None,
                 bytes=facts.sizes[i],
                 ttl=ttl_ms / 1000 if ttl_ms >= 0 else None,
             )
         kept = heapq.nlargest(self._top, self._biggest.values(), key=lambda each: each.bytes)
-        self._biggest = {each.key: each for each in kept}
+        self._biggest = {(each.db, each.key): each for each in kept}
 
     def _add_slots(self, keys: list[bytes], weights: list[int], state: ScanState) -> None:
         if self._cluster:
@@ -141,13 +146,17 @@ class Tally:
             if weight * 2 > loads[slot]:
                 self._tags[slot] = loads[slot], tag
 
-    def result(self, state: ScanState, owners: Sequence[str], primaries: Iterable[str]) -> KeyStats:
-        """The figures, given each slot's address and the addresses of all primaries."""
-        rows = self._families.rows()
+    def result(self, owners: Sequence[str], primaries: Iterable[str]) -> KeyStats:
+        """The figures, given each slot's address and the addresses of all primaries.
+
+        A tally cannot know how much is still unread, so it claims nothing.
+        """
+        rows = [(db, row) for db, families in self._families.items() for row in families.rows()]
+        rows.sort(key=lambda each: -each[1].totals.size)
         listed = len(rows) if self._all_families else self._top
         others = Totals()
-        for *_, totals in rows[listed:]:
-            others.add(totals)
+        for _, row in rows[listed:]:
+            others.add(row.totals)
         lasting, *expiring = self._by_expiry
         knows_ttls = "ttl" not in self._unavailable
         expiries = [
@@ -155,10 +164,10 @@ class Tally:
             for within, totals in zip((*_HORIZONS, None), expiring, strict=True)
         ]
         return KeyStats(
-            complete=state.complete,
-            progress=state.progress - len(state.gaps) / max(1, len(state.scope)),
-            missing_slots=len(ALL_SLOTS - state.slots.done),
-            assumed=tuple(sorted(map(str, state.assumed))),
+            complete=False,
+            progress=0,
+            missing_slots=SLOT_COUNT,
+            estimated_keys=self._estimated_keys,
             keys=self.keys,
             bytes=self._bytes(sum(each.size for each in self._by_expiry)),
             without_ttl=lasting.keys if knows_ttls else None,
@@ -167,7 +176,7 @@ class Tally:
             overcount_bytes=self._bytes(sum(each.excess for each in self._slot_bytes.values())),
             families=tuple(self._family(*row) for row in rows[:listed]),
             other_families=len(rows[listed:]),
-            others=self._family("*", (), others) if others.keys else None,
+            others=self._family(None, FamilyRow("*", (), others)) if others.keys else None,
             biggest=tuple(self._biggest.values()),
             expiries=tuple(expiries) if knows_ttls else (),
             nodes=self._nodes(owners, primaries),
@@ -178,14 +187,17 @@ class Tally:
     def _bytes(self, weight: int) -> int | None:
         return None if "bytes" in self._unavailable else weight
 
-    def _family(self, pattern: str, exclude: tuple[str, ...], totals: Totals) -> Family:
+    def _family(self, db: int | None, row: FamilyRow) -> Family:
+        totals, knows_ttls = row.totals, "ttl" not in self._unavailable
         types = collections.Counter(totals.types).most_common()
         return Family(
-            pattern=pattern,
-            exclude=exclude,
+            pattern=row.pattern,
+            exclude=row.exclude,
+            db=db,
             keys=totals.keys,
             bytes=self._bytes(totals.size),
-            without_ttl=None if "ttl" in self._unavailable else totals.without_ttl,
+            without_ttl=totals.without_ttl if knows_ttls else None,
+            without_ttl_bytes=self._bytes(totals.without_ttl_size) if knows_ttls else None,
             types={printable(name): count for name, count in types if name},
         )
 
