@@ -7,13 +7,14 @@ printable ASCII, and for `"` and `\\`. A bare key never starts with a double quo
 
 import base64
 import codecs
+import itertools
 import json
 import math
 import re
 from collections.abc import Iterable, Sequence
 
 from ffscan._keyspace.facts import Column, Facts
-from ffscan._text import printable
+from ffscan._text import log, printable
 
 COLUMNS = ("type", "ttl", "bytes")
 """What a record can have besides its key."""
@@ -83,6 +84,8 @@ def _cells(facts: Facts, column: Column, *, as_json: bool) -> list[bytes]:
         never = b"null" if as_json else b"-1"
         return [never if ms < 0 else b"%d" % math.ceil(ms / 1000) for ms in facts.ttls_ms]
     assert facts.sizes is not None
+    for key in itertools.compress(facts.keys, facts.estimated or ()):
+        log.warning("%s is too big to measure, so its bytes are an estimate", printable(key[:200]))
     return [b"%d" % size for size in facts.sizes]
 
 

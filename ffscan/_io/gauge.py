@@ -29,6 +29,8 @@ class Gauge:
 
     def __init__(self) -> None:
         self.budget = UNBOUNDED
+        self.slow_commands = trio.Lock()
+        """Held by whoever sends commands that take the node all the time that a round trip may."""
         self._read_at = -math.inf
 
     @property

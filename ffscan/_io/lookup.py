@@ -19,6 +19,9 @@ from ffscan._tasks import back_off
 from ffscan.state._budget import spans
 from ffscan.state._replies import has_errors
 
+KEY = b""
+"""Stands for the key in a question."""
+
 _COMMANDS_PER_FLUSH = 3000
 """So many cheap reads take a server a millisecond or two."""
 _LOST_REPLIES = 5
@@ -31,19 +34,19 @@ async def look_up(
 ) -> list[list[Any]]:
     """For each question, a reply for each key. An error stands in its reply's place.
 
-    A question is a command that lacks only its key, and is safe to repeat. Each key is asked the
-    questions in their order.
+    A question is a command that is safe to repeat. The key goes in the place of `KEY`, or else at
+    its end. Each key is asked the questions in their order.
     """
     answers: list[list[Any]] = [[] for _ in questions]
     if not questions:
         return answers
-    heads = [pack([(*question, b"")])[0].removesuffix(_EMPTY_WORD) for question in questions]
+    forms = [_around_key(each if KEY in each else (*each, KEY)) for each in questions]
     outage = None
     for span in spans(keys, _COMMANDS_PER_FLUSH // len(questions)):
         piece = keys[span]
-        values: list[Any] = [outage] * (len(piece) * len(heads))
+        values: list[Any] = [outage] * (len(piece) * len(forms))
         if outage is None:
-            values = await _ask(router, piece, heads)
+            values = await _ask(router, piece, forms)
             if faults.is_passing(values[-1]):
                 outage = values[-1]  # Later pieces must not each wait for the same fault again.
         for row, column in enumerate(answers):
@@ -58,23 +61,31 @@ async def read_fields(
 
     The fields are packed once, and not for each key.
     """
-    head, tail = pack([("HMGET", b"", *fields)])[0].split(_EMPTY_WORD, 1)
+    head, tail = _around_key(("HMGET", KEY, *fields))
     packed = [b"%b$%d\r\n%b\r\n%b" % (head, len(key), key, tail) for key in keys]
     return await client.parts.router.send_to_slot(Batch(list(keys), packed))
 
 
-async def _ask(router: Router, keys: Sequence[bytes], heads: list[bytes]) -> list[Any]:
+def _around_key(command: Command) -> tuple[bytes, bytes]:
+    """The packed command, before and after `KEY`."""
+    head, _, tail = pack([command])[0].partition(_EMPTY_WORD)
+    return head, tail
+
+
+async def _ask(
+    router: Router, keys: Sequence[bytes], forms: list[tuple[bytes, bytes]]
+) -> list[Any]:
     """The replies to the first question for all keys, then those to the second, and so on."""
-    tails = [b"$%d\r\n%b\r\n" % (len(key), key) for key in keys]
-    packed = b"".join([head + head.join(tails) for head in heads])
-    values = await router.send_packed(keys[0], packed, len(heads) * len(keys))
+    names = [b"$%d\r\n%b\r\n" % (len(key), key) for key in keys]
+    packed = b"".join([head + (tail + head).join(names) + tail for head, tail in forms])
+    values = await router.send_packed(keys[0], packed, len(forms) * len(keys))
     if not has_errors(values):
         return values
     failed = {i % len(keys) for i, value in enumerate(values) if isinstance(value, ServerError)}
     for losses in range(_LOST_REPLIES):
-        places = [(row, place) for place in sorted(failed) for row in range(len(heads))]
+        places = [(row, place) for place in sorted(failed) for row in range(len(forms))]
         routes = [keys[place] for _, place in places]
-        commands = [heads[row] + tails[place] for row, place in places]
+        commands = [names[place].join(forms[row]) for row, place in places]
         replies = await router.send_anywhere(Batch(routes, commands))
         failed = set()
         for (row, place), value in zip(places, replies.values, strict=True):

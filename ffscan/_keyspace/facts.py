@@ -11,6 +11,7 @@ from ffscan._io.client import Client
 from ffscan._io.connection import Command
 from ffscan._io.lookup import look_up
 from ffscan._keyspace.primaries import PRIMARIES_AT_ONCE
+from ffscan._keyspace.sizes import FIRST_LOOK, measure
 from ffscan._tasks import for_each
 from ffscan.state._replies import MalformedReplyError
 
@@ -51,9 +52,11 @@ class Facts:
     ttls_ms: list[int] | None = None
     """-1 for a key without a TTL."""
     sizes: list[int] | None = None
-    """In bytes, as MEMORY USAGE estimates them."""
+    """In bytes of the server's memory."""
     idles: list[int] | None = None
     """In seconds. `UNKNOWN_IDLE` for a key whose value is `SHARED`."""
+    estimated: list[bool] | None = None
+    """Which keys are too big to measure, and are sized by a sample. None if none is."""
 
     def only(self, wanted: Iterable[object]) -> "Facts":
         """The facts of the keys in whose place `wanted` is true."""
@@ -77,7 +80,7 @@ async def read_facts(client: Client, keys: list[bytes], columns: Collection[Colu
         ServerError: A key is denied to this user, or its node stays away beyond all patience.
     """
     asked = [column for column in _QUESTIONS if column in columns]
-    questions = [_QUESTIONS[column] for column in asked]
+    questions = [FIRST_LOOK if column == "bytes" else _QUESTIONS[column] for column in asked]
     if "idle" in asked:
         # Asked on both sides, so that a value which changes meanwhile is seen to be shared.
         asked[-1:] = ["idle"] * 3
@@ -93,7 +96,10 @@ async def read_facts(client: Client, keys: list[bytes], columns: Collection[Colu
         read["idle"] = _own_idle_times(*answers[-3:])
     facts = Facts(keys, read.get("type"), read.get("ttl"), read.get("bytes"), read.get("idle"))
     if gone:
-        return facts.only(place not in gone for place in range(len(keys)))
+        facts = facts.only(place not in gone for place in range(len(keys)))
+    if facts.sizes:
+        sizes, estimated = await measure(client, facts.keys, facts.sizes, facts.types)
+        facts = attrs.evolve(facts, sizes=sizes, estimated=estimated)
     return facts
 
 

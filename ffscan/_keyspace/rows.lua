@@ -39,12 +39,19 @@ local function expiry_of(key, ttl)
   end
 end
 
--- A key's bytes. The estimate looks at five items and can be far too low, but it does show when
--- there are too many items to count them all, or too few bytes for there to be more than five.
+-- A key's bytes, as sizes.py measures them. They are exact unless it has more items than these.
+local function measured(key)
+  return call('MEMORY', 'USAGE', key, 'SAMPLES', '50000')
+end
+
+-- A key's bytes, for a dump. An estimate from five items can be far off, but it does show when
+-- there may be too many items to count them all, or too few bytes for there to be more than five.
 local function size_of(key, limit)
   local estimate = call('MEMORY', 'USAGE', key)
-  if estimate <= 128 or estimate > limit then
+  if estimate <= 128 then
     return estimate
+  elseif estimate > limit then
+    return measured(key)
   end
   return call('MEMORY', 'USAGE', key, 'SAMPLES', '0')
 end

@@ -150,6 +150,10 @@ class Selector:
             vouched = await self._idle.vouch(facts.keys, facts.idles)
             idle = {key for each in vouched for key in each.keys}
             facts = facts.only(map(idle.__contains__, facts.keys))
+        if self.where.larger_than and any(facts.estimated or ()):
+            self._notices.warn_once(
+                "estimated sizes", "some keys are too big to measure, and are judged by an estimate"
+            )
         return Judged(matching(facts, self.where), gone)
 
     async def terms_of(self, keys: list[bytes]) -> list[tuple[list[bytes], WriteChecks]]:

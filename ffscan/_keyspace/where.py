@@ -18,7 +18,7 @@ class Where:
             is taken, and the job is not complete.
         trust_idle_times: Believe the idle times of the servers that are primaries when the job
             begins, even beyond what they can vouch for.
-        larger_than: Only keys for which MEMORY USAGE gives more bytes than this.
+        larger_than: Only keys that take more bytes of memory than this.
 
     Raises:
         ConfigError: An argument is wrong. `idle_for` and `larger_than` must be above zero.

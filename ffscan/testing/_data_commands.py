@@ -113,8 +113,9 @@ def _time_left(unit: float, key: Key) -> int:
     return -1 if value.expires_at is None else round((value.expires_at - key.world.now) / unit)
 
 
-def _size(key: Key) -> int | None:
-    """A rough size that grows with the value. It is no server's figure."""
+def _size(key: Key, *words: bytes) -> int | None:
+    """A rough size that grows with the value. It is no server's figure, and samples nothing."""
+    options_of(b"MEMORY USAGE", words, b"SAMPLES")
     value = key.peek()
     if value is None:
         return None

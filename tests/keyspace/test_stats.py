@@ -32,7 +32,9 @@ def plant(deployment):
 
 
 def bytes_on(server):
-    return sum(server.pipe(("MEMORY", "USAGE", key) for key in server.call("KEYS", "*")))
+    return sum(
+        server.pipe(("MEMORY", "USAGE", key, "SAMPLES", 0) for key in server.call("KEYS", "*"))
+    )
 
 
 async def test_every_figure_is_exact_on_a_quiet_server(deployment):

@@ -368,7 +368,7 @@ UNMODELLED = [
     "ZADD {k}z GT CH 1 m",
     "HSCAN {k}h 0 NOVALUES",
     "SSCAN {k}s 0 TYPE set",
-    "MEMORY USAGE k SAMPLES 0",
+    "MEMORY USAGE k WITHOUTKEY",
     "EVAL return 0",
     "EVAL return 1 k",
     f"EVALSHA {'0' * 40} 1 k",

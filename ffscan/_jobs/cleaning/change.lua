@@ -69,7 +69,7 @@ return each_row(7, 4, function(key, life, no_ttl, saved)
     (no_ttl ~= '' and ttl >= 0)
     or (kind ~= '' and string.lower(call('TYPE', key).ok) ~= kind)
     or (idle_for and not is_idle(key))
-    or (larger_than and call('MEMORY', 'USAGE', key) <= larger_than)
+    or (larger_than and measured(key) <= larger_than)
     or (no_ttl ~= '' and no_ttl ~= 'key' and not outlasts_its_fields(key, no_ttl))
   then
     return UNFIT

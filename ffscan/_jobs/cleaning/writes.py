@@ -4,6 +4,7 @@ Both are safe to repeat.
 """
 
 import contextlib
+import itertools
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ from ffscan._jobs.backup.format import RecordKind
 from ffscan._keyspace.facts import Column, Facts
 from ffscan._keyspace.rows import MAX_ROWS, Row, RowScript, bytes_per_call
 from ffscan._keyspace.selector import WriteChecks
+from ffscan._keyspace.sizes import affordable_parts, turn_to_measure
 from ffscan._keyspace.where import Where
 from ffscan.state._budget import spans
 from ffscan.state._replies import has_errors
@@ -103,14 +105,13 @@ class Sender:
     async def dump(self, keys: list[bytes], max_size: int, *, to_one_node: bool) -> list[Any]:
         """The replies of one call, which is for the first of the keys and perhaps not for all."""
         keys = next(self._parts(keys))
+        if self.where.larger_than:
+            keys = next(await affordable_parts(self.client, keys))
         room, options = bytes_per_call(self.client, keys[0]), self._options(max_size)
         with leaving_idle_times():
-            return await CHANGE.run(
-                self.client,
-                (*options, room),
-                self._rows(keys, {keys[0]: "first"}),
-                to_one_node=to_one_node,
-                options_alone=(*options, room // len(keys)),
+            rows = self._rows(keys, {keys[0]: "first"})
+            return await self._run(
+                (*options, room), rows, to_one_node, (*options, room // len(keys))
             )
 
     async def change_saved(
@@ -133,12 +134,19 @@ class Sender:
         )
         replies: list[Any] = []
         with leaving_idle_times() if may_touch else contextlib.nullcontext():
-            for part in self._parts(keys):
-                rows = self._rows(part, digests)
-                replies += await CHANGE.run(
-                    self.client, (*options, ""), rows, to_one_node=to_one_node
-                )
+            runs = await affordable_parts(self.client, keys) if self.where.larger_than else [keys]
+            for part in itertools.chain.from_iterable(map(self._parts, runs)):
+                replies += await self._run((*options, ""), self._rows(part, digests), to_one_node)
         return replies
+
+    async def _run(
+        self, options: Command, rows: list[Row], to_one_node: bool, alone: Command | None = None
+    ) -> list[Any]:
+        turn = turn_to_measure(self.client, rows[0][0])
+        async with turn if self.where.larger_than else contextlib.nullcontext():
+            return await CHANGE.run(
+                self.client, options, rows, to_one_node=to_one_node, options_alone=alone
+            )
 
     def _parts(self, keys: list[bytes]) -> Iterator[list[bytes]]:
         """The keys for each call of the script."""

@@ -15,6 +15,7 @@ from ffscan._jobs.stats.tally import Tally
 from ffscan._keyspace.facts import Column, Facts
 from ffscan._keyspace.selection import Keys, Resume, Selection, resumed_selection
 from ffscan._keyspace.selector import open_selector
+from ffscan._keyspace.sizes import count_members
 from ffscan._keyspace.walk import WalkHints, open_walk
 from ffscan._keyspace.where import Where
 from ffscan._scan.hints import check_excludes
@@ -146,6 +147,7 @@ class Census:
                     self._has_begun, self.keys = True, tally.keys
                     self.progress = max(self.progress, self._coverage.progress_at(tally.state))
                     on_batch(db, batch.facts)
+        tally.note_members(await count_members(client, tally.big_keys))
 
     def result(self) -> KeyStats | None:
         """The figures so far, or None before the first page."""

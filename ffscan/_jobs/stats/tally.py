@@ -13,6 +13,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+import attrs
+
 from ffscan._jobs.stats.families import Families, FamilyRow, Totals
 from ffscan._jobs.stats.overcount import Count, readings
 from ffscan._jobs.stats.result import BigKey, Expiry, Family, KeyStats, NodeLoad, SlotLoad
@@ -72,7 +74,18 @@ class Tally:
             self._add_expiries(facts, weights)
             self._add_biggest(facts)
         self.keys += len(facts.keys)
+        self._estimated_keys += sum(facts.estimated or ())
         self.state = state
+
+    @property
+    def big_keys(self) -> dict[bytes, str | None]:
+        """The types of those of the biggest keys that are in the present database."""
+        return {each.key: each.type for each in self._biggest.values() if each.db == self._db}
+
+    def note_members(self, counts: Mapping[bytes, int]) -> None:
+        """Take the member counts of some of `big_keys`."""
+        for key, count in counts.items():
+            self._biggest[self._db, key] = attrs.evolve(self._biggest[self._db, key], members=count)
 
     def _add_expiries(self, facts: Facts, weights: list[int]) -> None:
         groups = {0: weights}
@@ -97,6 +110,7 @@ class Tally:
                 key=facts.keys[i],
                 type=printable(facts.types[i]) if facts.types else None,
                 bytes=facts.sizes[i],
+                is_estimate=bool(facts.estimated and facts.estimated[i]),
                 ttl=ttl_ms / 1000 if ttl_ms >= 0 else None,
             )
         kept = heapq.nlargest(self._top, self._biggest.values(), key=lambda each: each.bytes)
