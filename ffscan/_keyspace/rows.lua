@@ -41,7 +41,7 @@ end
 
 -- A key's bytes, as sizes.py measures them. They are exact unless it has more items than these.
 local function measured(key)
-  return call('MEMORY', 'USAGE', key, 'SAMPLES', '50000')
+  return call('MEMORY', 'USAGE', key, 'SAMPLES', '40000')
 end
 
 -- A key's bytes, for a dump. An estimate from five items can be far off, but it does show when

@@ -22,8 +22,8 @@ from ffscan.state._replies import expect
 _FIRST_ITEMS = 64
 FIRST_LOOK: Command = ("MEMORY", "USAGE", KEY, "SAMPLES", _FIRST_ITEMS)
 """For every key. It is exact for strings and small collections."""
-MOST_ITEMS = 50_000
-"""For all the keys of a round trip. So many take a server about 10 ms. rows.lua has it too."""
+MOST_ITEMS = 40_000
+"""For all the keys of a round trip. So many take a server 5 to 15 ms. rows.lua has it too."""
 _NEARLY_MOST_ITEMS = MOST_ITEMS - 1000
 
 _LEAST_ITEM_BYTES = {b"set": 12, b"hash": 20, b"zset": 40, b"list": 40, b"stream": 40}
