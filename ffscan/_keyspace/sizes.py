@@ -37,7 +37,7 @@ async def measure(
     client: Client, keys: list[bytes], first: list[int], types: list[bytes] | None
 ) -> tuple[list[int], list[bool] | None]:
     """From the replies to `FIRST_LOOK`, the keys' sizes, and which are estimates if any is."""
-    if max(first, default=0) <= _SURELY_EXACT:
+    if (types and types.count(b"string") == len(types)) or max(first) <= _SURELY_EXACT:
         return first, None
     kinds = await _kinds_of_large(client, keys, first, types)
     quick = {keys[place]: first[place] for place in kinds}
