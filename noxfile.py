@@ -88,6 +88,17 @@ def alerts(session):
 
 
 @nox.session
+def browser(session):
+    """The HTML report, in Debian's `chromium`. It leaves screenshots in the session's folder."""
+    if not shutil.which("chromium"):
+        session.error("found no chromium; put it on PATH, as `apt-get install chromium` does")
+    install(session, "test", "browser")
+    # The file's name keeps it out of the other sessions, which need no browser.
+    options = "--basetemp", session.create_tmp(), "tests/reports/browser.py"
+    session.run("pytest", "-q", *options, *session.posargs)
+
+
+@nox.session
 def bench(session):
     """The benchmarks. Name some after `--` to run only those."""
     install(session, "bench")
@@ -130,6 +141,7 @@ def package(session, source):
             (wheel,) = Path(folder).glob("*.whl")
             with zipfile.ZipFile(wheel) as archive:
                 data = [ROOT / "ffscan/py.typed", *ROOT.glob("ffscan/**/*.lua")]
+                data += ROOT.glob("ffscan/_reports/page/*")
                 assert {str(path.relative_to(ROOT)) for path in data} <= set(archive.namelist())
             session.install("-q", f"{wheel}[demo]")
         else:

@@ -9,6 +9,7 @@ import pytest
 
 import ffscan
 from ffscan._demo.executions import PAST, Execution
+from ffscan._service.policy_file import PolicyFile
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -60,8 +61,11 @@ def test_commands(line, at_the_cluster, tmp_path):
 
 @pytest.mark.parametrize("text", blocks("toml"))
 def test_config_files(text, tmp_path):
-    (tmp_path / "ffscan.toml").write_text(text)
-    assert ffscan.load_config(tmp_path / "ffscan.toml").scanners
+    (path := tmp_path / "ffscan.toml").write_text(text)
+    (tmp_path / "policy.toml").write_text("families = []")
+    assert (
+        PolicyFile(path).policy() if "[[families]]" in text else ffscan.load_config(path).scanners
+    )
 
 
 def test_links_lead_somewhere():

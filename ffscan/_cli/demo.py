@@ -2,9 +2,9 @@
 
 import click
 
-from ffscan._cli.stats_screen import print_families
 from ffscan._cli.status import Status
 from ffscan._demo.demo import run_demo
+from ffscan._reports.screen import print_families
 
 
 @click.command()

@@ -5,7 +5,6 @@ printable ASCII, and for `"` and `\\`. A bare key never starts with a double quo
 `key_lists.py` cannot take it for anything else.
 """
 
-import base64
 import codecs
 import itertools
 import json
@@ -14,6 +13,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ffscan._keyspace.facts import Column, Facts
+from ffscan._reports.names import PLAIN, is_bare_on_a_line, json_field, to_json
+from ffscan._reports.names import quote as quote
+from ffscan._reports.names import shown as shown
 from ffscan._text import log, printable
 
 COLUMNS = ("type", "ttl", "bytes")
@@ -21,10 +23,7 @@ COLUMNS = ("type", "ttl", "bytes")
 TORN = b"\t(cut short)"
 """Ends the half of a record that a crash has left, so that it cannot pass for a shorter key."""
 
-_PLAIN = bytes(set(range(0x20, 0x7F)) - set(b'"\\'))
-_NOT_PLAIN = re.compile(b"[^%s]" % re.escape(_PLAIN))
 _QUOTED = re.compile(rb'"((?:[^"\\]|\\x[0-9a-fA-F]{2})*)"')
-_LIKE_JSON = re.compile(rb'[\[{ ]*"')
 # A module's type has nine characters.
 _WITH_COLUMNS = re.compile(
     rb"([^\t]*)(?:\t(?:-1|\d+|string|list|z?set|hash|stream|array|[\w-]{9})){1,3}"
@@ -42,7 +41,7 @@ def render(keys: list[bytes], style: str, *, terminal: bool) -> bytes:
         return b""
     # Most pages need no escape at all, and one test of the whole page is far quicker.
     joined = b"".join(keys)
-    all_plain = all(keys) and not joined.translate(None, _PLAIN)
+    all_plain = all(keys) and not joined.translate(None, PLAIN)
     if style == "jsonl" and all_plain:
         return b'{"key": "%s"}\n' % b'"}\n{"key": "'.join(keys)
     if style == "jsonl":
@@ -89,17 +88,6 @@ def _cells(facts: Facts, column: Column, *, as_json: bool) -> list[bytes]:
     return [b"%d" % size for size in facts.sizes]
 
 
-def shown(key: bytes, longest: int = 120) -> str:
-    """A key as `ffscan scan` shows it on a terminal, and cut short if it is very long."""
-    text = render([key], "lines", terminal=True).decode().removesuffix("\n")
-    return text if len(text) <= longest else text[: longest - 3] + "..."
-
-
-def quote(key: bytes) -> bytes:
-    escaped = _NOT_PLAIN.sub(lambda found: b"\\x%02x" % ord(found[0]), key)
-    return b'"%s"' % escaped
-
-
 def unquote(field: bytes) -> bytes | None:
     """What `quote` was given, or None if this is not a quoted key."""
     quoted = _QUOTED.fullmatch(field)
@@ -121,27 +109,8 @@ def is_bare_between_nuls(key: bytes) -> bool:
     return without_columns(key) == key and not key.endswith(TORN)
 
 
-def is_bare_on_a_line(key: bytes) -> bool:
-    if not key or key != key.strip() or _LIKE_JSON.match(key):
-        return False
-    return key.decode(errors="surrogateescape").isprintable()
-
-
 def _as_json(key: bytes) -> bytes:
     return to_json(json_field("key", key)).encode()
-
-
-def json_field(name: str, value: bytes) -> dict[str, str]:
-    """Bytes as text, or as base64 under another name if they are not UTF-8."""
-    try:
-        return {name: value.decode()}
-    except UnicodeDecodeError:
-        return {f"{name}_base64": base64.b64encode(value).decode()}
-
-
-def to_json(record: object, indent: int | None = None) -> str:
-    """JSON without a control character. `json` escapes all of them but DEL."""
-    return json.dumps(record, indent=indent).replace("\x7f", "\\u007f")
 
 
 def assumptions(assumed: Iterable[str]) -> str:

@@ -19,6 +19,7 @@ from typing import IO
 
 from ffscan._cli import formats
 from ffscan._errors import ConfigError
+from ffscan._reports.names import is_bare_on_a_line
 from ffscan._text import printable
 
 _CHUNK = 1 << 16
@@ -141,7 +142,7 @@ def _from_line(line: bytes) -> bytes | None:
     field = formats.without_columns(record)
     if field.startswith(b'"'):
         return _unquoted(field)
-    if not formats.is_bare_on_a_line(field):
+    if not is_bare_on_a_line(field):
         raise ValueError(f"{_doubt(field)}, or {_HOW_TO_QUOTE}")
     return field
 

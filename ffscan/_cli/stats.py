@@ -1,28 +1,41 @@
 """`ffscan stats`: show what fills a server or a cluster."""
 
+import contextlib
+import os
+import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import attrs
 import click
 import trio
 
-from ffscan._cli import formats, options
+from ffscan import _checks
+from ffscan._cli import options
 from ffscan._cli.logs import say
 from ffscan._cli.progress import ProgressBar
 from ffscan._cli.signals import run_until_signal
-from ffscan._cli.stats_screen import caveats, render
 from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
-from ffscan._errors import Error, describe
+from ffscan._errors import ConfigError, Error, describe
 from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._jobs.stats.census import TOP, Census
+from ffscan._jobs.stats.policy import Inspection
+from ffscan._jobs.stats.policy_draft import PolicyDraft, open_draft
 from ffscan._jobs.stats.result import KeyStats
 from ffscan._keyspace.facts import Facts
 from ffscan._keyspace.selection import Selection
+from ffscan._reports.baseline import baseline_of, purview_of, read_baseline
+from ffscan._reports.growth import compare
+from ffscan._reports.record import render_json
+from ffscan._reports.report import StatsReport, caveats, judgement, whereabouts
+from ffscan._reports.screen import render_screen
 from ffscan._scan.options import Options
-from ffscan._text import plural
+from ffscan._service.policy_file import PolicyFile
+from ffscan._text import plural, printable
 
 
 @click.command()
@@ -35,7 +48,12 @@ from ffscan._text import plural
     show_default=True,
     help="How many families and big keys to list.",
 )
-@click.option("--format", "style", type=click.Choice(["table", "json"], False), default="table")
+@click.option(
+    "--format", "style", type=click.Choice(["table", "json", "html"], False), default="table"
+)
+@click.option("--since", type=options.PATH, help="Show the growth since this earlier JSON report.")
+@click.option("--policy", type=options.PATH, help="Check every key against this policy file.")
+@click.option("--write-policy", type=options.PATH, help="Write a policy that today's keys pass.")
 @options.tuning
 @options.endpoint
 def stats(
@@ -43,54 +61,119 @@ def stats(
     selection: Selection,
     top: int,
     style: str,
+    since: Path | None,
+    policy: Path | None,
+    write_policy: Path | None,
     **tuning: Any,
 ) -> Status:
     """Show what fills a server or a cluster: key families, big keys, expiries and balance."""
+    if policy and write_policy:
+        raise click.UsageError("give --policy to check a policy, or --write-policy to draft one")
+    _checks.whole(1, 10_000)("top", top)
     tuned = Options(**tuning)
-    census = Census(selection, selection.start, tuned, top)
+    # With None, a census lists every family, and `TOP` big keys.
+    listed = None if top <= TOP or since or write_policy else top
+    census = Census(selection, selection.start, tuned, listed, every_db=not endpoint.names_db)
     out = Stdout()
+    earlier = read_baseline(since, os.fstat(sys.stdout.fileno())) if since else None
+    inspection = Inspection(PolicyFile(policy).policy()) if policy else None
+    if write_policy:
+        _check_can_create(write_policy)
+
+    with open_draft() if write_policy else contextlib.nullcontext() as draft:
+        watcher = inspection or draft
+        status = _count(census, endpoint, tuned, watcher.add if watcher else lambda _: None)
+        result = census.result()
+        if result is None:
+            say("stopped before any key was counted")
+            return status
+        if status is not Status.CLEAN:
+            result = attrs.evolve(result, complete=False)
+        purview = purview_of(selection)
+        report = StatsReport(
+            whole=result,
+            top=top,
+            purview=purview,
+            growth=compare(earlier, baseline_of(result, purview)) if earlier else None,
+            verdict=inspection.verdict(result) if inspection else None,
+        )
+        _show(report, style, out)
+        is_clean = result.complete and (not report.verdict or report.verdict.passed)
+        if draft and write_policy:
+            is_clean = _write_policy(write_policy, draft, result)
+    return Status.UNCLEAN if status is Status.CLEAN and not is_clean else status
+
+
+def _count(
+    census: Census, endpoint: Endpoint, tuned: Options, watch: Callable[[Facts], None]
+) -> Status:
+    """Run the census. An error is raised only if it leaves no figures to show."""
     started = time.monotonic()
 
     async def count() -> Status:
-        def show(_db: int, _facts: Facts) -> None:
+        def on_batch(_db: int, facts: Facts) -> None:
+            watch(facts)
             rate = census.keys / (time.monotonic() - started)
             bar.show(census.progress, f"{plural(census.keys, 'key')}, {rate:,.0f}/s")
 
         async with open_client(endpoint, tuned.patience) as client:
             with ProgressBar() as bar:
-                await census.run(client, show)
+                await census.run(client, on_batch)
         return Status.CLEAN
 
     try:
-        status = run_until_signal(count)
+        return run_until_signal(count)
     except Error as error:
         if census.result() is None:
             raise
         say(f"error: {describe(error)}")
-        status = Status.FAILED
-    result = census.result()
-    if result is None:
-        say("stopped before any key was counted")
-        return status
-    text = _as_json(result) if style == "json" else render(result, terminal=out.is_terminal)
+        return Status.FAILED
+
+
+def _show(report: StatsReport, style: str, out: Stdout) -> None:
+    if style == "html":
+        from ffscan._reports.html import render_html  # No other format loads Jinja.
+
+        text = render_html(report)
+    elif style == "json":
+        text = render_json(report)
+    else:
+        text = render_screen(report, terminal=out.is_terminal)
     trio.run(out.write, text.encode())
-    if style == "json" or not out.is_terminal:
-        for line in caveats(attrs.evolve(result, unvouched=())):  # Those have been logged.
+    if style != "table" or not out.is_terminal:
+        for line in caveats(attrs.evolve(report.whole, unvouched=())):  # Those have been logged.
             say(line)
-    if style == "json":
-        say(str(result.surroundings))
-    if status is Status.CLEAN and not result.complete:
-        return Status.UNCLEAN
-    return status
+        if report.verdict:
+            say(judgement(report))
+    if style != "table":
+        for line in *(report.growth.notes if report.growth else ()), whereabouts(report.whole):
+            say(line)
 
 
-def _as_json(result: KeyStats) -> str:
-    record = attrs.asdict(result)
-    for rows, name in ("biggest", "key"), ("slots", "tag"):
-        for row in record[rows]:
-            if row[name] is not None:
-                field = formats.json_field(name, row[name])
-                if name not in field:
-                    del row[name]
-                row.update(field)
-    return formats.to_json(record, indent=2) + "\n"
+def _check_can_create(path: Path) -> None:
+    if os.path.lexists(path):
+        problem = "it exists, and is left as it is; remove it, or give another name"
+    elif not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        problem = "its folder is missing or cannot be written; check the path"
+    else:
+        return
+    raise ConfigError(printable(f"--write-policy {path}: {problem}"))
+
+
+def _write_policy(path: Path, draft: PolicyDraft, stats: KeyStats) -> bool:
+    """Write the policy unless the scan has missed something, and say whether it did."""
+    name = printable(str(path))
+    if not stats.complete or "ttl" in stats.unavailable:
+        missed = "TTLs" if stats.complete else "keys"
+        say(f"{name} was not written: a policy could not allow for the {missed} that were not read")
+        return False
+    text = draft.text(stats)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        if not isinstance(error, FileExistsError):
+            path.unlink(missing_ok=True)  # Half of a policy could pass for a whole one.
+        raise Error(f"cannot write the policy to {name}: {error.strerror}") from None
+    say(f"wrote {name}; look through its durable families, and then check it with --policy")
+    return True

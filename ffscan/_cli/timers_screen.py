@@ -7,9 +7,9 @@ from typing import Any
 
 import attrs
 
-from ffscan._cli.formats import json_field, to_json
 from ffscan._cli.timers_members import as_argument, for_shell
 from ffscan._deadlines.overview import STATES, Overview, State, Timer, earliest
+from ffscan._reports.names import json_field, to_json
 from ffscan._text import plural
 from ffscan._units import format_duration
 

@@ -2,24 +2,22 @@
 
 import difflib
 import inspect
-import os
-import re
 import sys
-import tomllib
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ffscan._deadlines.scanner import DeadlineScanner
 from ffscan._errors import ConfigError, describe
 from ffscan._flowfabric.reconciler import IndexReconciler
 from ffscan._flowfabric.suspensions import SuspensionTimeoutScanner
-from ffscan._io.passwords import may_hold_password
 from ffscan._jobs.cleaning.scheduled import DeleteScanner, ExpireScanner
 from ffscan._jobs.keys.scanner import KeyspaceScanner
+from ffscan._jobs.stats.policy import Policy
+from ffscan._jobs.stats.scheduled import StatsScanner
 from ffscan._service import values
-from ffscan._service.toml_limits import why_too_costly
-from ffscan._text import printable, suggest
+from ffscan._service.policy_file import PolicyFile
+from ffscan._service.toml_file import TomlFile
+from ffscan._text import suggest
 
 MAX_LENGTH = 256 * 1024
 MAX_SCANNERS = 100
@@ -48,6 +46,7 @@ _BUILT_IN_KINDS: dict[str, Callable[..., Any]] = {
     "keyspace": KeyspaceScanner,
     "delete": DeleteScanner,
     "expire": ExpireScanner,
+    "stats": StatsScanner,
 }
 _DURATION_KEYS: dict[str, values.Parser] = {
     "interval": values.seconds,
@@ -83,6 +82,7 @@ _SCANNER_KEYS: dict[str, values.Parser] = {
     "namespace": values.text,
     "no_ttl": values.flag,
     "partitions": values.whole,
+    "policy": values.text,
     "rate": values.number,
     "repair": values.flag,
     "scan_keyspace": values.flag,
@@ -102,29 +102,12 @@ def no_handler(_ctx: object, _item: object) -> None:
     raise AssertionError("this scanner was made only to reach its timers")
 
 
-class ConfigFile:
-    """One config file. It keeps its text, so that an error can name the line.
+class ConfigFile(TomlFile):
+    """One config file."""
 
-    Where a method takes `index`, that is the position of a `[[scanners]]` table, from 0.
-    None stands for the top of the file.
-    """
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        if may_hold_password(os.fspath(path)) and not os.path.exists(path):
-            raise ConfigError(
-                "the config file does not exist, and its name looks like a URL; "
-                "give the path of a TOML file"
-            )
-        self._path = Path(path)
-        try:
-            with self._path.open(encoding="utf-8-sig") as file:
-                self._text = file.read(MAX_LENGTH + 1)
-        except OSError as error:
-            raise self._error(f"cannot be read ({error.strerror}); check the path") from None
-        except UnicodeDecodeError:
-            raise self._error("is not UTF-8; save it in that encoding") from None
-        if len(self._text) > MAX_LENGTH:
-            raise self._error(f"is larger than {MAX_LENGTH // 1024} KiB; is it the right file?")
+    noun = "config"
+    tables = "scanners"
+    max_length = MAX_LENGTH
 
     def settings(self) -> dict[str, Any]:
         """The settings in the file, with its scanners built."""
@@ -135,17 +118,7 @@ class ConfigFile:
         return self._settings(self._timers)
 
     def _settings(self, build: _Builder) -> dict[str, Any]:
-        if problem := why_too_costly(self._text):
-            raise self._error(problem)
-        try:
-            document = tomllib.loads(self._text)
-        except (ValueError, RecursionError) as error:
-            raise self._error(
-                f"is not valid TOML: {error}. Text needs straight quotes, and single ones if it "
-                "has a backslash; true and false are lower case, spaces must be plain ones, a key "
-                "can be set once, and Markdown's ``` lines must be left out"
-            ) from None
-        settings = self._parse(document, {**_TOP_KEYS, "scanners": values.unchanged}, None)
+        settings = self._parse(self._document(), {**_TOP_KEYS, "scanners": values.unchanged}, None)
         self._refuse_settings_in(settings.get("address_map", {}))
         if "password_file" in settings:
             settings["password_file"] = self._path.parent / settings["password_file"]
@@ -163,9 +136,8 @@ class ConfigFile:
             if difflib.get_close_matches(key, [*_TOP_KEYS, *_SCANNER_KEYS], cutoff=0.85):
                 raise self._error(f"has {key} in [address_map]; put it above that table", None, key)
 
-    def _scanners(self, tables: object, build: _Builder) -> list[Any]:
-        if not isinstance(tables, list) or not all(isinstance(each, dict) for each in tables):
-            raise self._error("must begin each scanner with [[scanners]], in double brackets")
+    def _scanners(self, value: object, build: _Builder) -> list[Any]:
+        tables = self._as_tables(value, "scanner")
         if len(tables) > MAX_SCANNERS:
             raise self._error(f"has more than {MAX_SCANNERS} scanners; use partitions instead")
         # The modules that the tables name may lie beside the file.
@@ -192,7 +164,17 @@ class ConfigFile:
         parsers = {name: _SCANNER_KEYS[name] for name in inspect.signature(make).parameters}
         if isinstance(backup := table.get("backup"), str) and backup and "://" not in backup:
             table["backup"] = self._path.resolve().parent / backup
+        if "policy" in parsers:
+            parsers["policy"] = self._policy
         return self._build(make, table, parsers, index)
+
+    def _policy(self, value: object) -> Policy:
+        if "://" in (name := values.text(value)):
+            raise ValueError("must be the path of a file, and not a URL")
+        try:
+            return PolicyFile(self._path.parent / name).policy()
+        except ConfigError as error:
+            raise ValueError(f"is not usable: {error}") from None
 
     def _users_scanner(self, kind: str, table: dict[str, Any], index: int) -> Any:
         """`kind` names a scanner, or a class or function that makes one."""
@@ -223,44 +205,9 @@ class ConfigFile:
         except (Exception, SystemExit) as error:
             raise self._error(f"is wrong: {describe(error)}", index) from None
 
-    def _parse(
-        self, table: Mapping[str, Any], parsers: Mapping[str, values.Parser], index: int | None
-    ) -> dict[str, Any]:
-        """Parse each value with its key's parser. A key that has none is an error."""
-        parsed = {}
-        for key, value in table.items():
-            if key not in parsers:
-                if key == "password":
-                    cure = "keep it in FFSCAN_PASSWORD, or in a file that password_file names"
-                elif index is not None and key in _TOP_KEYS:
-                    cure = "put it above the first [[scanners]]"
-                else:
-                    cure = suggest(key, parsers)
-                raise self._error(f"has the unknown key {key[:60]!r}; {cure}", index, key)
-            try:
-                parsed[key] = parsers[key](value)
-            except ValueError as error:
-                raise self._error(f"has a wrong value: {key} {error}", index, key) from None
-            except RecursionError:
-                problem = f"has a wrong value: {key} is nested too deeply; give it one plain value"
-                raise self._error(problem, index, key) from None
-        return parsed
-
-    def _error(self, problem: str, index: int | None = None, key: str | None = None) -> ConfigError:
-        place = str(self._path)
-        if index is not None or key:
-            place += f":{self._line_number(index, key)}"
-        subject = "the file" if index is None else f"scanners[{index}]"
-        return ConfigError(printable(f"{place}: {subject} {problem}"))
-
-    def _line_number(self, index: int | None, key: str | None) -> int:
-        """The line on which the key is set or, failing that, on which its table begins."""
-        offset = 0
-        headers = list(re.finditer(r"^[ \t]*\[\[\s*scanners", self._text, re.MULTILINE))
-        if index is not None and index < len(headers):
-            offset = headers[index].start()
-        if key:
-            line_with_key = re.compile(rf"^[ \t\[\"']*{re.escape(key)}\b", re.MULTILINE)
-            if found := line_with_key.search(self._text, offset):
-                offset = found.start()
-        return self._text.count("\n", 0, offset) + 1
+    def _cure_for(self, key: str, known: Iterable[str], index: int | None) -> str:
+        if key == "password":
+            return "keep it in FFSCAN_PASSWORD, or in a file that password_file names"
+        if index is not None and key in _TOP_KEYS:
+            return "put it above the first [[scanners]]"
+        return suggest(key, known)

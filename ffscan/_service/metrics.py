@@ -5,6 +5,7 @@ import math
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 
 import prometheus_client
 from prometheus_client import REGISTRY, CollectorRegistry
@@ -68,6 +69,23 @@ class Metrics:
             "When every partition had last been covered; 0 before that.",
             by,
         )
+        by_family = [*by, "family"]
+        self._gauges = {
+            name: gauge(f"ffscan_{name}", meaning, labels)
+            for name, meaning, labels in [
+                ("family_keys", "Keys in a declared family.", by_family),
+                ("family_bytes", "Their bytes.", by_family),
+                ("family_keys_without_ttl", "Those of them that never expire.", by_family),
+                ("family_violations", "Keys and totals that break its limits.", by_family),
+                ("undeclared_keys", "Keys of no declared family.", by),
+                ("undeclared_bytes", "Their bytes.", by),
+            ]
+        }
+
+    def set_gauges(self, name: str, gauges: Mapping[tuple[str, ...], float]) -> None:
+        """Set a scanner's gauges. Each is named by its metric, and then by its other labels."""
+        for (metric, *labels), value in gauges.items():
+            self._gauges[metric].labels(name, *map(printable, labels)).set(value)
 
     def expect(self, name: str, interval: float) -> None:
         """Start a scanner's series, because an alert cannot fire on one that does not exist."""

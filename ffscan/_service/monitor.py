@@ -48,6 +48,9 @@ class Monitor:
             )
             for each in scanners_of(cfg)
         }
+        self._gauges = {
+            each.name: getattr(each, "ffscan_gauges", dict) for each in scanners_of(cfg)
+        }
         self._lock = threading.Lock()
         self._registry: CollectorRegistry | None = None
         self._metrics: Metrics | None = None
@@ -72,6 +75,7 @@ class Monitor:
             self._histories[name] = probes.take_in(self._histories[name], report, time.monotonic())
             if self._metrics:
                 self._metrics.observe(report)
+                self._metrics.set_gauges(name, self._gauges[name]())
 
     def health(self) -> Probe:
         """Whether every scanner is still ticking. Trouble with a server does not change that."""

@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from ffscan.state._slots import hash_tag, key_slot
 
@@ -26,6 +27,20 @@ def matches(pattern: bytes, key: bytes) -> bool:
 def matcher(patterns: tuple[bytes, ...]) -> Callable[[bytes], object]:
     """A function that is true of a key if any of the patterns matches it. There must be one."""
     return re.compile(b"|".join(map(_as_regex, patterns)), re.DOTALL).fullmatch
+
+
+def sorter(patterns: Iterable[bytes]) -> Callable[[Iterable[bytes]], Iterator[int]]:
+    """A function that numbers keys by the first pattern that matches each, counted from 1.
+
+    A key that matches none gets the number after the last pattern's.
+    """
+    # `re` skips a branch at a glance if it begins with a plain byte, so the lookahead moves back.
+    branches = [
+        regex[5:] + b"(?<=.)" if regex.startswith(b"(?=.)") else regex
+        for regex in map(_as_regex, patterns)
+    ]
+    match = re.compile(b"()|".join([*branches, b".*()"]), re.DOTALL).fullmatch
+    return lambda keys: map(operator.attrgetter("lastindex"), map(match, keys))
 
 
 def covering(patterns: tuple[bytes, ...]) -> bytes | None:

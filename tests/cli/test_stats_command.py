@@ -2,26 +2,35 @@
 
 import base64
 import json
+import re
+import shlex
 import signal
+import subprocess
 
+import attrs
 import pytest
+import trio
 
+from ffscan._reports.html import render_html
+from ffscan._reports.report import StatsReport
+from ffscan._reports.screen import render_screen
 from tests.io.test_acl import user
-from tests.keyspace.test_stats import plant
-from tests.support.running import cli, on_terminal, started
+from tests.keyspace.test_stats import plant, stats_of
+from tests.reports.shop import HOSTILE
+from tests.support.running import cli, command, on_terminal, started
 from tests.support.servers import everywhere, fill, wait_until
 
 
 @pytest.mark.parametrize(
-    ("command", "column"), [("memory|usage", "bytes"), ("pttl", "ttl"), ("type", "type")]
+    ("denied", "column"), [("memory|usage", "bytes"), ("pttl", "ttl"), ("type", "type")]
 )
-def test_it_goes_on_without_a_denied_column(cluster, command, column):
+def test_it_goes_on_without_a_denied_column(cluster, denied, column):
     plant(cluster)
-    result = cli("stats", user(cluster, "connect", "scan", "stats", f"-{command}"))
+    result = cli("stats", user(cluster, "connect", "scan", "stats", f"-{denied}"))
     assert result.returncode == 0
     assert "user:*:cart" in result.stdout
     assert f"Left out: {column}" in result.stdout
-    assert f"+{command}" in result.stderr
+    assert f"+{denied}" in result.stderr
 
 
 def test_json_has_the_figures_and_every_name_whole(cluster):
@@ -41,11 +50,51 @@ def test_piped_it_is_plain_and_fits_a_screen(cluster):
     assert screen.isascii()
     assert "\x1b" not in screen
     assert max(map(len, screen.splitlines())) <= 100
-    assert len(screen.splitlines()) <= 40
+    assert len(screen.splitlines()) <= 45
 
 
 def test_an_empty_server_says_so(server):
-    assert cli("stats", server.url).stdout == "0 keys, 0 B on 1 node.\nThis is database 0.\n"
+    assert cli("stats", server.url).stdout.endswith("0 keys, 0 B on 1 node.\nThis is database 0.\n")
+
+
+def test_it_opens_with_the_memory_and_finds_a_leak_in_another_database(new_server):
+    server = new_server("--maxmemory", 50_000_000, "--maxmemory-policy", "volatile-lru")
+    fill(server, 10)
+    server.pipe([("SELECT", 3), ("RPUSH", "celery", *["x" * 1000] * 1234), ("SELECT", 0)])
+    screen = cli("stats", server.url).stdout
+    assert re.match(r"Memory: .* of maxmemory 50.0 MB .*volatile-lru.\nThe keys do not exp", screen)
+    assert re.search(r"^celery +3 +1 +1\.\d MB", screen, re.M)
+    assert re.search(r"^celery +3 +1,234 +1\.\d MB", screen, re.M)
+    assert "celery" not in cli("stats", f"{server.url}/0").stdout
+
+
+def test_the_flags_of_a_family_can_be_copied_into_a_shell(server):
+    prefix = "it's-a-$HOME-of-" + "long-words-" * 8
+    server.pipe(("SET", f"{prefix}:{n}", 1) for n in range(50))
+    fill(server, 5)
+    lines = cli("stats", server.url).stdout.splitlines()
+    assert f"{prefix}:*" in lines
+    flags = next(line for line in lines if line.startswith("  --match"))
+    line = f"{shlex.join(command('scan', server.url))} {flags}"
+    assert len(subprocess.check_output(line, shell=True).splitlines()) == 50
+
+
+def test_an_estimate_is_marked_on_the_screen_and_on_the_page(server):
+    plant(server)
+    stats = trio.run(stats_of, server)
+    guess = attrs.evolve(stats.biggest[0], bytes=69_000_000, is_estimate=True)
+    report = StatsReport(whole=attrs.evolve(stats, biggest=(guess,), estimated_keys=1), top=5)
+    for text in render_screen(report, terminal=False), render_html(report):
+        assert "~69.0 MB" in text
+        assert "an estimate (~) for 1 key" in text
+
+
+def test_the_page_holds_names_as_text_and_refers_to_nothing(server):
+    server.pipe(("SET", name, 1) for name in HOSTILE)
+    page = cli("stats", server.url, "--format", "html").stdout
+    assert "&lt;script&gt;window.hacked=true&lt;/script&gt;" in page
+    assert page.count("<script") == 1
+    assert not re.search(r"<img|<link|href=|url\(|https?:", page)
 
 
 def test_names_take_no_effect_on_a_terminal(cluster):

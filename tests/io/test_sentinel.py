@@ -9,10 +9,10 @@ import trio
 import trustme
 
 import ffscan
-from ffscan._cli.stats_screen import render
 from ffscan._demo.executions import Execution, config_hash, storing
 from ffscan._jobs.stats.census import Census
 from ffscan._keyspace.selection import Selection
+from ffscan._reports.report import caveats
 from ffscan._scan.options import Options
 from ffscan.state._sentinels import Opinion, Primary, parse_opinion, verdict
 from tests.faults.scenarios import cut_off
@@ -210,7 +210,7 @@ async def test_stats_says_how_many_keys_a_failover_made_it_count_twice(watched):
     stats = census.result()
     twice = stats.keys - len(keys)
     assert stats.overcount_keys == twice > 0
-    assert f"may be over by up to {twice:,} keys" in " ".join(render(stats, terminal=False).split())
+    assert f"may be over by up to {twice:,} keys" in " ".join(caveats(stats))
 
 
 async def test_a_delete_goes_over_again_what_the_old_primary_took_with_it(watched):

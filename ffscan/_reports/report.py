@@ -1,0 +1,245 @@
+"""All that `ffscan stats` has to say, and the sentences that its formats share."""
+
+import collections
+import functools
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from ffscan._jobs.stats.policy import Verdict
+from ffscan._jobs.stats.result import BigKey, Family, KeyStats
+from ffscan._reports.baseline import Purview
+from ffscan._reports.growth import Change, Growth
+from ffscan._text import plural, printable
+from ffscan._units import format_duration, format_size
+
+_HORIZONS = {60: "a minute", 3600: "an hour", 86_400: "a day", 604_800: "a week"}
+
+
+@attrs.frozen(kw_only=True)
+class StatsReport:
+    whole: KeyStats
+    """The figures, with every family listed."""
+    top: int
+    purview: Purview = attrs.field(factory=Purview)
+    growth: Growth | None = None
+    verdict: Verdict | None = None
+
+    @functools.cached_property
+    def stats(self) -> KeyStats:
+        """The figures, with their lists cut to `top`."""
+        return shortened(self.whole, self.top)
+
+    @property
+    def has_many_dbs(self) -> bool:
+        changes = self.growth.changes if self.growth else ()
+        return len({*(f.db for f in self.whole.families), *(c.db for c in changes)}) > 1
+
+    def changes(self) -> tuple[list[Change], int]:
+        """The changes to list, and how many are left out.
+
+        They are the `top` that grew most, and as many of the new, the gone and the shrunken.
+        """
+        changes = self.growth.changes if self.growth else ()
+        lists = (
+            [each for each in changes if each.growth > 0 or (each.keys_change and not each.growth)],
+            [each for each in changes if each.trend == "new"],
+            [each for each in reversed(changes) if each.trend == "gone"],
+            [each for each in reversed(changes) if each.growth < 0],
+        )
+        chosen = {each for some in lists for each in some[: self.top]}
+        return [each for each in changes if each in chosen], len(set().union(*lists) - chosen)
+
+
+def shortened(stats: KeyStats, top: int) -> KeyStats:
+    rest = stats.families[top:]
+    parts = [*rest, *([stats.others] if stats.others else [])]
+    return attrs.evolve(
+        stats,
+        families=stats.families[:top],
+        other_families=stats.other_families + len(rest),
+        others=_as_one(parts) if parts else None,
+        biggest=stats.biggest[:top],
+        slots=stats.slots[:top],
+    )
+
+
+def _as_one(families: Sequence[Family]) -> Family:
+    def total(name: str) -> int | None:
+        figures = [getattr(each, name) for each in families]
+        return None if None in figures else sum(figures)
+
+    types = collections.Counter[str]()
+    for each in families:
+        types.update(each.types)
+    dbs = {each.db for each in families}
+    return Family(
+        pattern="*",
+        db=dbs.pop() if len(dbs) == 1 else None,
+        keys=sum(each.keys for each in families),
+        bytes=total("bytes"),
+        without_ttl=total("without_ttl"),
+        without_ttl_bytes=total("without_ttl_bytes"),
+        types=dict(types.most_common()),
+    )
+
+
+def flags(family: Family) -> str:
+    """What selects just this family's keys in its database, quoted for a shell."""
+    words = ["--match", family.pattern]
+    for each in family.exclude:
+        words += "--exclude", each
+    return shlex.join(map(printable, words))
+
+
+def memory(stats: KeyStats) -> str:
+    """What the servers say of their memory, or "" if they do not."""
+    if stats.used_memory is None:
+        return ""
+    line = f"Memory: {format_size(stats.used_memory)} used"
+    if stats.maxmemory:
+        share = percent(stats.used_memory, stats.maxmemory)
+        line += f" of maxmemory {format_size(stats.maxmemory)} ({share})"
+    elif stats.maxmemory == 0:
+        line += ", no maxmemory"
+    if stats.maxmemory_policy:
+        line += f", policy {printable(stats.maxmemory_policy)}"
+    return line + "."
+
+
+def unexplained(stats: KeyStats) -> str:
+    if stats.unexplained_bytes is None or not stats.used_memory:
+        return ""
+    size = max(0, stats.unexplained_bytes)
+    return (
+        f"The keys do not explain {format_size(size)} of it ({percent(size, stats.used_memory)}), "
+        "such as buffers and the server's own tables."
+    )
+
+
+def headline(stats: KeyStats) -> str:
+    line = plural(stats.keys, "key")
+    if stats.bytes is not None:
+        line += f", {format_size(stats.bytes)}"
+    line += f" on {plural(len(stats.nodes), 'node')}."
+    if stats.keys and stats.without_ttl is not None:
+        line += f" Without a TTL: {percent(stats.without_ttl, stats.keys)} of the keys"
+        if stats.bytes and stats.without_ttl_bytes is not None:
+            line += f", {percent(stats.without_ttl_bytes, stats.bytes)} of the bytes"
+        line += "."
+    return line
+
+
+def whereabouts(stats: KeyStats) -> str:
+    """Which databases were read, and what else went on there."""
+    first, *rest = str(stats.surroundings).split("; ")
+    if len(stats.dbs) > 1:
+        first = f"these are databases {', '.join(map(str, stats.dbs))}"
+    return "; ".join([first, *rest])
+
+
+def selected(purview: Purview) -> str:
+    """A sentence that names the selection, or "" if it takes every key."""
+    parts = [f"match {each}" for each in purview.match]
+    parts += [f"exclude {each}" for each in purview.exclude]
+    parts += [
+        name if value is True else f"{name} {value}" for name, value in purview.conditions.items()
+    ]
+    return printable(f"Selection: {', '.join(parts)}.") if parts else ""
+
+
+def caveats(stats: KeyStats) -> Iterator[str]:
+    """Each reason why the figures are not the whole truth."""
+    if not stats.complete:
+        yield (
+            f"These figures are partial: about {min(stats.progress, 0.99):.0%} was scanned, "
+            f"with {plural(stats.missing_slots, 'slot')} unfinished."
+        )
+    for db, why in stats.unread_dbs.items():
+        yield f"Database {db} was not read: {printable(why)}"
+    yield from stats.unvouched
+    yield from (f"These figures assume that {each}." for each in stats.assumed)
+    if stats.overcount_keys:
+        amount = plural(stats.overcount_keys, "key")
+        if stats.overcount_bytes is not None:
+            amount += f" and {format_size(stats.overcount_bytes)}"
+        yield (
+            "A failover, a restart or a moving slot can make keys count twice: "
+            f"the totals may be over by up to {amount}."
+        )
+    if stats.estimated_keys:
+        yield (
+            f"Sizes include an estimate (~) for {plural(stats.estimated_keys, 'key')} "
+            "too big to measure without holding up the server."
+        )
+    for column, why in stats.unavailable.items():
+        yield f"Left out: {column}, because {printable(why)}"
+
+
+def judgement(report: StatsReport) -> str:
+    """The policy's verdict in a sentence, or "" without a policy."""
+    verdict = report.verdict
+    if verdict is None:
+        return ""
+    if verdict.passed:
+        return f"Policy: passed by {'all' if report.purview == Purview() else 'the selected'} keys."
+    reasons = [plural(len(verdict.violations), "violation")] if verdict.violations else []
+    return f"Policy: NOT PASSED: {'; '.join([*reasons, *verdict.unchecked])}."
+
+
+def expiry_rows(stats: KeyStats) -> Iterator[tuple[str, int, int | None]]:
+    """The name, the keys and the bytes of each group of expiry times that has keys."""
+    for each in stats.expiries:
+        if each.keys and each.within is None:
+            yield "later", each.keys, each.bytes
+        elif each.keys and each.within:
+            yield f"within {_HORIZONS.get(int(each.within), '30 days')}", each.keys, each.bytes
+    if stats.without_ttl:
+        yield "never", stats.without_ttl, stats.without_ttl_bytes
+
+
+def change_cells(change: Change) -> tuple[str, str, str]:
+    """The change in keys, that in bytes, and a remark."""
+    keys = "" if not change.keys_change else f"{change.keys_change:+,}"
+    size, remark = "", str(change.trend) if change.trend in ("new", "gone") else ""
+    if change.bytes_change is not None:
+        size = ("-" if change.bytes_change < 0 else "+") + format_size(abs(change.bytes_change))
+    elif change.least_bytes_change:
+        size, remark = f"+{format_size(change.least_bytes_change)}", "or more"
+    if change.trend == "renamed":
+        remark = f"was {some_of(change.earlier_patterns)}"
+    return keys, size, remark
+
+
+def moment(taken_at: str) -> str:
+    """A report's time, to the minute."""
+    return re.sub(r"T(\d\d:\d\d):\d\d\+00:00$", r" \1 UTC", taken_at) or "the earlier report"
+
+
+def some_of(patterns: Sequence[str]) -> str:
+    named = " and ".join(printable(each) or '""' for each in patterns[:2])
+    return named + (f" and {len(patterns) - 2:,} more" if len(patterns) > 2 else "")
+
+
+def size_of(key: BigKey) -> str:
+    return ("~" if key.is_estimate else "") + format_size(key.bytes)
+
+
+def ttl_of(key: BigKey, stats: KeyStats) -> str:
+    """In the largest whole unit."""
+    if key.ttl is None:
+        return "" if "ttl" in stats.unavailable else "none"
+    unit = next((each for each in (86_400, 3600, 60) if key.ttl >= each), 1)
+    return format_duration(round(key.ttl / unit) * unit)
+
+
+def percent(part: int, whole: int) -> str:
+    """It says 0% and 100% only when they are exact."""
+    text = f"{part / (whole or 1):.0%}"
+    if text == "0%" and part:
+        return "<1%"
+    if text == "100%" and part < whole:
+        return ">99%"
+    return text
