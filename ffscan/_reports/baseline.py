@@ -45,7 +45,7 @@ def purview_of(selection: Selection) -> Purview:
 
 
 @attrs.frozen
-class Entry:
+class FamilyTotal:
     """One family in one report."""
 
     db: int | None
@@ -56,9 +56,9 @@ class Entry:
 
 @attrs.frozen(kw_only=True)
 class Baseline:
-    families: tuple[Entry, ...]
+    families: tuple[FamilyTotal, ...]
     """Heaviest first."""
-    unlisted: Entry | None = None
+    unlisted: FamilyTotal | None = None
     """The families that the report does not list, as one."""
     complete: bool
     taken_at: str = ""
@@ -76,8 +76,8 @@ class Baseline:
 def baseline_of(stats: KeyStats, purview: Purview) -> Baseline:
     others, unread = stats.others, stats.surroundings.other_dbs
     return Baseline(
-        families=tuple(Entry(f.db, f.pattern, f.keys, f.bytes) for f in stats.families),
-        unlisted=Entry(None, "*", others.keys, others.bytes) if others else None,
+        families=tuple(FamilyTotal(f.db, f.pattern, f.keys, f.bytes) for f in stats.families),
+        unlisted=FamilyTotal(None, "*", others.keys, others.bytes) if others else None,
         complete=stats.complete,
         taken_at=stats.taken_at,
         purview=purview,
@@ -117,12 +117,12 @@ def read_baseline(path: Path, output: os.stat_result) -> Baseline:
 
 
 def _from_record(record: object) -> Baseline:
-    families = [_entry(each) for each in _field(record, "families", list)]
+    families = [_total(each) for each in _field(record, "families", list)]
     rest = _field(record, "more_families", list, None)
     others = _field(record, "others" if rest is None else "unlisted", dict, None)
     baseline = Baseline(
-        families=(*families, *map(_entry, rest or ())),
-        unlisted=_entry(others) if others else None,
+        families=(*families, *map(_total, rest or ())),
+        unlisted=_total(others) if others else None,
         complete=_field(record, "complete", bool),
         purview=None,
     )
@@ -145,8 +145,8 @@ def _from_record(record: object) -> Baseline:
     )
 
 
-def _entry(row: object) -> Entry:
-    return Entry(
+def _total(row: object) -> FamilyTotal:
+    return FamilyTotal(
         db=_field(row, "db", int, None),
         pattern=printable(_field(row, "pattern", str)),
         keys=_field(row, "keys", int),

@@ -13,7 +13,7 @@ from typing import Literal
 
 import attrs
 
-from ffscan._reports.baseline import Baseline, Entry, Purview
+from ffscan._reports.baseline import Baseline, FamilyTotal, Purview
 from ffscan._text import plural
 from ffscan.state._patterns import matcher, matches
 
@@ -82,7 +82,7 @@ def _notes(then: Baseline, now: Baseline) -> Iterator[str]:
         yield "The reports select different keys, so only families that both take are compared."
 
 
-def _in(db: int | None, report: Baseline) -> dict[str, Entry]:
+def _in(db: int | None, report: Baseline) -> dict[str, FamilyTotal]:
     return {each.pattern: each for each in report.families if each.db == db}
 
 
@@ -94,8 +94,8 @@ def _likeliest_db(then: Baseline, now: Baseline) -> int:
 
 
 def _groups(
-    old: dict[str, Entry], new: dict[str, Entry], is_older: bool
-) -> Iterable[tuple[list[Entry], list[Entry]]]:
+    old: dict[str, FamilyTotal], new: dict[str, FamilyTotal], is_older: bool
+) -> Iterable[tuple[list[FamilyTotal], list[FamilyTotal]]]:
     """The families of both reports, in the smallest groups that hold the same kinds of keys."""
     leaders = {pattern: pattern for pattern in (*new, *old)}
 
@@ -119,14 +119,16 @@ def _groups(
             pairs.append((wide, narrow))
     for one, other in pairs:
         leaders[leader(one)] = leader(other)
-    groups = collections.defaultdict[str, tuple[list[Entry], list[Entry]]](lambda: ([], []))
+    groups = collections.defaultdict[str, tuple[list[FamilyTotal], list[FamilyTotal]]](
+        lambda: ([], [])
+    )
     for side, report in (1, new), (0, old):
-        for pattern, entry in report.items():
-            groups[leader(pattern)][side].append(entry)
+        for pattern, total in report.items():
+            groups[leader(pattern)][side].append(total)
     return groups.values()
 
 
-def _may_hold(wide: Entry, without: Entry, narrow: Entry) -> bool:
+def _may_hold(wide: FamilyTotal, without: FamilyTotal, narrow: FamilyTotal) -> bool:
     """Whether `wide` may have the keys that the other report parts into `without` and `narrow`.
 
     `feed:ann` can stand alone in one report and be in `feed:*` in the other. A family of another
@@ -149,7 +151,7 @@ def _inclusions(wide: Iterable[str], narrow: Iterable[str]) -> Iterator[tuple[st
 
 
 def _change(
-    db: int | None, old: list[Entry], new: list[Entry], then: Baseline, now: Baseline
+    db: int | None, old: list[FamilyTotal], new: list[FamilyTotal], then: Baseline, now: Baseline
 ) -> Change:
     patterns, earlier = tuple(each.pattern for each in new), tuple(each.pattern for each in old)
     unknown = Change(db=db, patterns=patterns, earlier_patterns=earlier, trend="unknown")
@@ -178,9 +180,9 @@ def _all_within(wide: tuple[str, ...], narrow: tuple[str, ...]) -> bool:
     return wide == narrow or {each for _, each in _inclusions(wide, narrow)} == set(narrow)
 
 
-def _bytes(entries: list[Entry]) -> int | None:
-    sizes = [each.bytes for each in entries if each.bytes is not None]
-    return sum(sizes) if len(sizes) == len(entries) else None
+def _bytes(totals: list[FamilyTotal]) -> int | None:
+    sizes = [each.bytes for each in totals if each.bytes is not None]
+    return sum(sizes) if len(sizes) == len(totals) else None
 
 
 def _both_take(pattern: str, then: Baseline, now: Baseline) -> bool:

@@ -8,7 +8,7 @@ import attrs
 import pytest
 
 from ffscan import ConfigError
-from ffscan._reports.baseline import Baseline, Entry, Purview, read_baseline
+from ffscan._reports.baseline import Baseline, FamilyTotal, Purview, read_baseline
 from ffscan._reports.growth import compare
 from tests.reports.shop import OLD_REPORT, stock
 from tests.support.running import cli, command
@@ -16,8 +16,8 @@ from tests.support.running import cli, command
 
 def report(families, db=0, **changes):
     """Each key has ten bytes."""
-    entries = tuple(Entry(db, name, keys, keys * 10) for name, keys in families.items())
-    whole = Baseline(families=entries, complete=True, purview=Purview(), dbs=frozenset({db}))
+    totals = tuple(FamilyTotal(db, name, keys, keys * 10) for name, keys in families.items())
+    whole = Baseline(families=totals, complete=True, purview=Purview(), dbs=frozenset({db}))
     return attrs.evolve(whole, **changes)
 
 
@@ -59,7 +59,7 @@ def test_the_same_keys_under_other_names_have_not_changed(one, other):
     "narrower",
     [
         report({"a:*": 5}, complete=False),
-        report({"a:*": 5}, unlisted=Entry(None, "*", 7, 70)),
+        report({"a:*": 5}, unlisted=FamilyTotal(None, "*", 7, 70)),
         report({"a:*": 5}, purview=Purview(match=("a:*",))),
         report({"a:*": 5}, purview=Purview(exclude=("b*",))),
         report({"a:*": 5}, purview=Purview(conditions={"no_ttl": True})),
@@ -84,7 +84,7 @@ def test_a_family_in_a_database_that_was_empty_is_new():
 
 
 def test_a_family_that_was_listed_in_part_has_only_a_least_growth():
-    then = report({"page:a": 1}, unlisted=Entry(None, "*", 90, 900))
+    then = report({"page:a": 1}, unlisted=FamilyTotal(None, "*", 90, 900))
     (change,) = compare(then, report({"page:*": 100})).changes
     assert (change.bytes_change, change.least_bytes_change) == (None, 90)
 
