@@ -4,7 +4,6 @@ import io
 import shutil
 
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 from ffscan._cli import formats
@@ -14,6 +13,8 @@ from ffscan._keyspace.facts import Facts, UnanswerableError, read_facts
 from ffscan._text import plural
 from ffscan._units import format_size
 
+_HEADING = "Family, with examples"
+_FIGURE_WIDTH = 12
 _ROWS = 30
 _LONGEST_EXAMPLE = 100
 
@@ -44,27 +45,31 @@ class Preview:
         rows = self._families.rows()
         if not rows:
             return ""
-        table = Table(
-            Column("Family, with examples", overflow="fold"),
-            Column("Keys", justify="right", no_wrap=True),
-            Column("Bytes" if self._has_sizes else "", justify="right", no_wrap=True),
-            box=None,
-            pad_edge=False,
-            header_style="dim",
-        )
+        columns = shutil.get_terminal_size().columns
+        longest = max(len(row.pattern) for row in rows[:_ROWS])
+        width = max(len(_HEADING), min(longest, columns - 2 * _FIGURE_WIDTH))
+
+        def line(name: str, figures: tuple[str, str], style: str = "") -> Text:
+            """A long name pushes its figures aside and is never broken, so it can be copied."""
+            text = Text.assemble((name, style))
+            text.pad_right(max(0, width - text.cell_len))
+            return text.append("".join(f" {each}".rjust(_FIGURE_WIDTH) for each in figures))
+
+        lines = [line(_HEADING, ("Keys", "Bytes" if self._has_sizes else ""))]
+        lines[0].stylize("dim")
         for pattern, _, totals in rows[:_ROWS]:
-            table.add_row(Text(pattern or '""', style="bold"), *self._figures([totals]))
-            for key in totals.examples:
-                table.add_row(Text("  " + formats.shown(key, _LONGEST_EXAMPLE), style="dim"))
+            lines.append(line(pattern, self._figures([totals]), "bold"))
+            examples = [formats.shown(key, _LONGEST_EXAMPLE) for key in totals.examples]
+            lines += [Text("  " + each, style="dim") for each in examples]
         if rest := [totals for *_, totals in rows[_ROWS:]]:
-            table.add_row(f"({len(rest):,} more)", *self._figures(rest))
+            lines.append(line(f"({len(rest):,} more)", self._figures(rest)))
         everything = [totals for *_, totals in rows]
         total = plural(sum(each.keys for each in everything), "key")
         if self._has_sizes:
             total += f" of {self._figures(everything)[1]}"
         page = io.StringIO()
-        console = Console(file=page, width=shutil.get_terminal_size().columns, force_terminal=True)
-        console.print(table)
+        console = Console(file=page, width=columns, force_terminal=True)
+        console.print(*lines, sep="\n", soft_wrap=True)
         console.print(Text(f"{total} {fate}. Send the output to a file to list every key."))
         return page.getvalue()
 

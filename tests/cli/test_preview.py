@@ -2,6 +2,7 @@
 
 import re
 
+from ffscan._cli.preview import Preview
 from tests.support.running import cli, on_terminal
 
 
@@ -19,3 +20,11 @@ def test_a_terminal_gets_families_and_a_total_where_a_pipe_gets_every_key(server
     assert "keep" not in screen
     assert len(cli(*arguments).stdout.splitlines()) == 3020
     assert server.call("DBSIZE") == 3025
+
+
+def test_a_pattern_wider_than_the_terminal_stays_on_one_line(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    prefix = "views.decorators.cache.cache_header.shop.catalogue.products:"
+    preview = Preview()
+    preview.add([f"{prefix}1".encode()], [10])
+    assert f"{prefix}*" in preview.render("would be freed")

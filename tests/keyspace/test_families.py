@@ -1,103 +1,168 @@
-"""Families fold ids and crowds of words, and their totals stay exact."""
+"""Families are named as a person would name them, and their flags select just their keys."""
 
-import base64
 import random
-import string
-import uuid
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ffscan._jobs.stats import families
-from ffscan._jobs.stats.families import Families, Totals, outlines_of, patterns_of
+from ffscan._jobs.stats.families import Families, table
 from ffscan._jobs.stats.tally import _hashed_parts
+from ffscan._keyspace.facts import Facts
+from ffscan._scan.hints import check_excludes
 from ffscan.state import matches
+from ffscan.state._patterns import matcher
 from ffscan.state._slots import hash_tag
-
-RNG = random.Random(1)
-
-
-@pytest.fixture(autouse=True)
-def _same_keys_in_any_order_of_tests():
-    RNG.seed(1)
+from tests.keyspace import naming
+from tests.keyspace.naming import keys_of, mixed, rows_of
 
 
-def word(length=8):
-    return "".join(RNG.choices(string.ascii_lowercase, k=length)).encode()
+def keys_for(counts):
+    rng = random.Random(1)
+    return {template: keys_of(template, count, rng) for template, count in counts.items()}
 
 
-def table_of(keys):
-    table = Families()
-    for pattern in patterns_of(outlines_of(keys)) if keys else []:
-        table.add(pattern, Totals(1, 10))
-    return {pattern: totals.keys for pattern, totals in table.rows()}
+def table_of(families):
+    return {row.pattern: row.totals.keys for row in rows_of(mixed(families))}
 
 
-MAKERS = {
-    "user:*:cart": lambda n: b"user:%d:cart" % n,
-    "user:*:profile": lambda n: b"user:%d:profile" % n,
-    "session:*": lambda n: b"session:%s" % str(uuid.UUID(int=RNG.getrandbits(128))).encode(),
-    "cache:page:*": lambda n: b"cache:page:%s" % RNG.randbytes(16).hex().encode(),
-    "token:*": lambda n: b"token:%s" % base64.b64encode(RNG.randbytes(18), b"xY"),
-    "login:*:tries": lambda n: b"login:%s.%s@%s.org:tries" % (word(), word(), word()),
-    "feed:*:items": lambda n: b"feed:%s:items" % word(),
-    "{*}:inbox": lambda n: b"{%s}:inbox" % word(),
-    "limit:*:*": lambda n: b"limit:10.0.%d.%d:2031-04-%02d" % (n // 256, n % 256, n % 28),
-    "blob:*": lambda n: b"blob:\xff%s" % RNG.randbytes(12),
-    "order*": lambda n: b"order%d" % n,
-    "visitor*": lambda n: b"visitor%s" % word(),
-    "*": lambda n: word(12),
+def assert_flags_select_just_their_keys(keys):
+    rows = rows_of(keys)
+    selected = []
+    for pattern, exclude, totals in rows:
+        assert all(glob.isprintable() for glob in (pattern, *exclude))
+        excludes = tuple(glob.encode() for glob in exclude)
+        check_excludes(excludes, writes=True)
+        fitting = list(filter(matcher((pattern.encode(),)), keys))
+        own = [key for key in fitting if not any(matches(glob, key) for glob in excludes)]
+        assert len(own) == totals.keys, pattern
+        assert set(totals.examples) <= set(own)
+        assert all(any(matches(glob, key) for key in fitting) for glob in excludes)
+        selected += own
+    assert sorted(selected) == sorted(keys)
+
+
+IDS = {
+    "s3:<n>": "s3:*",
+    "session:<n>": "session:*",
+    "2fa:<n>": "2fa:*",
+    "product:v1:<n>": "product:v1:*",
+    "product:v2:<n>": "product:v2:*",
+    "device:<mac>": "device:*",
+    "geo:<ip6>": "geo:*",
+    "club:<signed>:member": "club:*:member",
+    "token:<base64>": "token:*",
+    "fetch:<url>": "fetch:http*",
+    "dns:<host>": "dns:*",
+    "\xac\xed\0\5t\0\7goods:<n>": "*goods:*",
+    "\xac\xed\0\5t\0\7login:<n>": "*login:*",
+    "\xac\xed\0\5t\0\x2cbaskets:<uuid>": "*baskets:*",
+    "zc:k:c48_GLOBAL_PLUGIN_LIST": "zc:k:c48_GLOBAL_PLUGIN_LIST",
+    "sess:<rand32>": "sess:*",
+    "user:<n>:cart": "user:*:cart",
+    "{user:<n>}:inbox": "{user:*}:inbox",
+    "blob:<binary>": "blob:*",
+    "order<time>": "order*",
+}
+WORDS = {
+    "page:/product/<slug>": "page:/product/*",
+    "report:<month>:<n>": "report:*",
+    "link:<short>": "link:*",
+    "reset_password_<email>": "reset_password_*",
+    "feed:<letters>:items": "feed:*:items",
+    "visitor<letters>": "visitor*",
+    ":1:django.contrib.sessions.cache<rand32>": ":1:django.contrib.sessions.cache*",
+    "<letters>": "*",
 }
 
 
-@pytest.mark.parametrize("pattern", MAKERS)
+@pytest.mark.parametrize("count", [1, 3, 300])
+def test_an_id_names_no_family_however_few_its_keys(count):
+    families = keys_for(dict.fromkeys(IDS, count))
+    assert table_of(families) == {IDS[each]: len(keys) for each, keys in families.items()}
+
+
+@pytest.mark.parametrize("template", WORDS)
 @pytest.mark.parametrize("count", [60, 1000])
-def test_one_kind_of_key_is_one_family(pattern, count):
-    assert table_of([MAKERS[pattern](n) for n in range(count)]) == {pattern: count}
+def test_words_that_vary_make_one_family(template, count):
+    families = keys_for({template: count})
+    assert table_of(families) == {WORDS[template]: len(families[template])}
 
 
-@pytest.mark.parametrize("rows", [10_000, 1000])
-def test_mixed_kinds_stay_apart_however_often_the_table_fills(monkeypatch, rows):
-    monkeypatch.setattr(families, "MAX_ROWS", rows)
-    keys = [make(n) for n in range(2000) for make in MAKERS.values()]
-    assert table_of(keys) == dict.fromkeys(MAKERS, 2000)
+@pytest.mark.parametrize("rows", [table.MAX_ROWS, 1500])
+def test_families_keep_their_rows_in_a_mix_however_often_the_table_fills(monkeypatch, rows):
+    monkeypatch.setattr(table, "MAX_ROWS", rows)
+    names = IDS | WORDS
+    families = keys_for(dict.fromkeys(names, 1000))
+    assert table_of(families) == {names[each]: len(keys) for each, keys in families.items()}
 
 
-def test_nearly_all_tokens_with_separators_in_them_fold():
-    keys = [b"token:%s" % base64.urlsafe_b64encode(RNG.randbytes(18)) for _ in range(1000)]
-    assert table_of(keys)["token:*"] >= 990
+@pytest.mark.parametrize("prefix", ["", "app:"])
+def test_dozens_of_tidy_prefixes_are_no_crowd_even_beside_one(prefix):
+    tidy = {f"{prefix}{word}:<n>": 20 for word in naming.WORDS}
+    found = table_of(
+        keys_for(tidy | {prefix + "device:<mac>": 3000, prefix + "<letters>:data": 3000})
+    )
+    assert found.keys() == {
+        prefix + "*:data",
+        *(f"{prefix}{w}:*" for w in [*naming.WORDS, "device"]),
+    }
 
 
-def test_a_small_family_is_found_among_countless_prefixes():
-    keys = [b"%s:data" % word() for _ in range(30_000)]
-    keys += [b"user:%d:cart" % n for n in range(100)]
-    RNG.shuffle(keys)
-    assert table_of(keys) == {"*:data": 30_000, "user:*:cart": 100}
+def test_a_heavy_key_is_not_lost_among_names_without_a_prefix():
+    keys = [*keys_for({"<letters>": 500})["<letters>"], b"mailings"]
+    families = Families()
+    families.add(Facts(keys, sizes=[50] * 500 + [69_000_000]))
+    assert [row[:2] for row in families.rows()] == [("mailings", ()), ("*", ("mailings",))]
 
 
-def test_dozens_of_real_families_are_no_crowd():
-    names = [word() for _ in range(60)]
-    assert len(table_of([b"app:%s:%d" % (name, n) for name in names for n in range(20)])) == 60
+def test_totals_count_types_and_what_never_expires():
+    families = Families()
+    keys = [b"a:1", b"a:22", b"a:3"]
+    families.add(Facts(keys, [b"set", b"hash", b"set"], [-1, 5, -1], [10, 200, 3000]))
+    [(_, _, totals)] = families.rows()
+    assert (totals.keys, totals.size, totals.without_ttl, totals.without_ttl_size) == (
+        3,
+        3210,
+        2,
+        3010,
+    )
+    assert totals.types == {b"set": 2, b"hash": 1}
+
+
+def test_an_exclude_that_another_covers_is_left_out():
+    families = keys_for(dict.fromkeys(["a:<n>", "a:b:<n>", "a:b:<n>:c", "d:<n>"], 20))
+    found = {row.pattern: row.exclude for row in rows_of(mixed(families))}
+    assert found == {"a:*": ("a:b:*",), "a:b:*": ("a:b:*:c",), "a:b:*:c": (), "d:*": ()}
+
+
+def test_the_corpus_is_named_rightly_in_any_order_with_flags_that_select_each_family():
+    families = naming.corpus(naming.TUNED + naming.HELD_OUT, seed=0)
+    keys = mixed(families)
+    rows = rows_of(keys)
+    assert len(naming.misses(families, rows)) <= len(families) * 0.03
+    assert len(rows) <= len(families) * 1.03
+    counts = [(row.pattern, row.totals.keys) for row in rows]
+    assert [(row.pattern, row.totals.keys) for row in rows_of(sorted(keys))] == counts
+    assert_flags_select_just_their_keys(keys)
 
 
 def test_keys_that_no_folding_joins_still_fit_the_table(monkeypatch):
-    monkeypatch.setattr(families, "MAX_ROWS", 200)
-    table = table_of([bytes(RNG.choices(b":/|#=", k=12)) for _ in range(3000)])
-    assert len(table) <= 200
-    assert sum(table.values()) == 3000
+    monkeypatch.setattr(table, "MAX_ROWS", 200)
+    rng = random.Random(1)
+    rows = rows_of([bytes(rng.choices(b":/|#=", k=12)) for _ in range(3000)])
+    assert len(rows) <= 200
+    assert sum(row.totals.keys for row in rows) == 3000
 
 
-AWKWARD = st.lists(st.sampled_from([*map(str.encode, "ab19:{}\n*[\\?@.-é\x1b"), b"\xff"]))
-KEYS = st.lists(AWKWARD.map(b"".join) | st.binary(max_size=300), max_size=40)
+PIECES = [*map(str.encode, "ab19:{}\n*[]\\?@.-é\x1b|$^%,' "), b"\xff", b"user", b"\\d", b"\\x41"]
+AWKWARD = st.lists(st.sampled_from(PIECES))
+KEYS = st.lists(AWKWARD.map(b"".join) | st.binary(max_size=300), max_size=40, unique=True)
 
 
 @given(KEYS)
-def test_any_keys_are_all_counted_under_printable_globs_that_match_them(keys):
-    table = table_of(keys)
-    assert sum(table.values()) == len(keys)
-    assert all(pattern.isprintable() for pattern in table)
-    assert all(any(matches(each.encode(), key) for each in table) for key in keys if key)
+def test_the_flags_of_each_family_select_just_its_keys_whatever_they_are(keys):
+    assert_flags_select_just_their_keys(keys)
 
 
 @given(KEYS)

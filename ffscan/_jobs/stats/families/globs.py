@@ -1,0 +1,53 @@
+"""The globs that select each family. Where several fit a key, the most specific one has it."""
+
+import collections
+import re
+from collections.abc import Callable, Iterable
+
+from ffscan._jobs.stats.families.shapes import ID, WILD
+from ffscan.state._lookalikes import lookalike
+from ffscan.state._patterns import matcher
+
+_MARKS = re.compile(f"[{WILD}]+")
+
+
+def glob_of(shape: str) -> str:
+    return _MARKS.sub("*", re.sub(r"[\\*?\[]", r"\\\g<0>", shape))
+
+
+def as_exclude(glob: str) -> str:
+    """The glob, spelt so that a job that writes does not take it for a mistake."""
+    found = lookalike(glob.encode())
+    return found.literal.decode() if found else glob
+
+
+class Globs:
+    """Finds the globs that fit a key, without trying every one."""
+
+    def __init__(self, shapes: Iterable[str]) -> None:
+        self._texts = {glob_of(shape): _MARKS.sub(ID, shape).encode() for shape in shapes}
+        self._by_start = collections.defaultdict[
+            bytes, list[tuple[str, Callable[[bytes], object]]]
+        ](list)
+        for glob, text in sorted(self._texts.items(), key=lambda item: (-len(item[1]), item[0])):
+            start, wild, _ = text.partition(ID.encode())
+            self._by_start[start].append((glob, matcher((glob.encode(),)) if wild else text.__eq__))
+        for start, globs in self._by_start.items():
+            globs.sort(key=lambda each: self._texts[each[0]] != start)
+        self._lengths = sorted({len(start) for start in self._by_start}, reverse=True)
+
+    def fitting(self, key: bytes) -> list[str]:
+        """The most specific comes first: the one with the longest start, and then the longest."""
+        return [
+            glob
+            for length in self._lengths
+            if length <= len(key)
+            for glob, fits in self._by_start.get(key[:length], ())
+            if fits(key)
+        ]
+
+    def fewest(self, globs: set[str]) -> list[str]:
+        """The globs, less each that another of them covers."""
+        return sorted(
+            glob for glob in globs if globs.intersection(self.fitting(self._texts[glob])) <= {glob}
+        )

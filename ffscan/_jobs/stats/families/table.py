@@ -1,0 +1,162 @@
+"""The totals of each shape. Rows are merged and never dropped, so the totals stay exact."""
+
+import collections
+import heapq
+import re
+import statistics
+from typing import NamedTuple
+
+import attrs
+
+from ffscan._jobs.stats.families import crowds, tree
+from ffscan._jobs.stats.families.globs import Globs, as_exclude, glob_of
+from ffscan._jobs.stats.families.shapes import CROWD, GUESS, WILD, alike, shapes_of
+from ffscan._jobs.stats.families.strays import without_strays
+from ffscan._keyspace.facts import Facts
+
+MAX_ROWS = 20_000
+"""The table is folded when it has more rows than this, down to half as many or fewer."""
+_EXAMPLES = 3
+_MAX_SHORTCUTS = 30
+_INNER_NUMBER = re.compile(rb":\d+(?=:)")
+_SEPARATOR = re.compile(f"[{crowds.SEPARATORS}]")
+
+
+@attrs.define
+class Totals:
+    """What some keys add up to. `types` counts keys by the name of their type."""
+
+    keys: int = 0
+    size: int = 0
+    without_ttl: int = 0
+    without_ttl_size: int = 0
+    types: dict[bytes, int] = attrs.field(factory=dict)
+    examples: list[bytes] = attrs.field(factory=list)
+
+    def add(self, other: "Totals") -> None:
+        self.keys += other.keys
+        self.size += other.size
+        self.without_ttl += other.without_ttl
+        self.without_ttl_size += other.without_ttl_size
+        self.examples += other.examples[: _EXAMPLES - len(self.examples)]
+        for name, count in other.types.items():
+            self.types[name] = self.types.get(name, 0) + count
+
+
+class FamilyRow(NamedTuple):
+    """A family. Its keys are those that fit `pattern` and none of `exclude`."""
+
+    pattern: str
+    exclude: tuple[str, ...]
+    totals: Totals
+
+
+class Families:
+    """The table. Until it first fills, its families do not depend on the order of the keys."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, Totals] = {}
+        self._crowded: dict[str, str] = {}
+        """The families that filled the table, by a regex that takes their keys straight to them."""
+        self._targets: list[str] = []
+        self._shortcut = re.compile("(?!)")
+
+    def add(self, facts: Facts) -> None:
+        """Count some keys. Without sizes, each weighs 1."""
+        if not facts.keys:
+            return
+        groups = alike(facts.keys)
+        by_shape = collections.defaultdict[str, list[int]](list)
+        shapes = shapes_of([facts.keys[group[0]] for group in groups])
+        for shape, group in zip(shapes, groups, strict=True):
+            found = None if shape in self._rows else self._shortcut.fullmatch(shape)
+            if found and not (facts.sizes and facts.sizes[group[0]] >= crowds.HEAVY):
+                by_shape[self._targets[(found.lastindex or 0) - 1]] += group
+            else:
+                by_shape[shape] += group
+        for shape, group in by_shape.items():
+            self._merge(shape, _totals(facts, group))
+        if len(self._rows) > MAX_ROWS:
+            self._shrink()
+
+    def rows(self) -> list[FamilyRow]:
+        """The families, heaviest first."""
+        names = without_strays(self._names())
+        globs = Globs(names)
+        totals = collections.defaultdict[str, Totals](Totals)
+        intruders = collections.defaultdict[str, set[str]](set)
+        for name, leaves in names.items():
+            own = glob_of(name)
+            for leaf in leaves:
+                row = self._rows[leaf.shape]
+                fits = [globs.fitting(key) for key in row.examples]
+                home = next((glob for glob in fits[0] if all(glob in each for each in fits)), own)
+                totals[home].add(row)
+                for each in fits:
+                    for glob in each[each.index(home) + 1 :] if home in each else ():
+                        intruders[glob].add(home)
+        rows = [
+            FamilyRow(glob, tuple(map(as_exclude, globs.fewest(intruders[glob]))), row)
+            for glob, row in totals.items()
+        ]
+        return sorted(rows, key=lambda row: (-row.totals.size, -row.totals.keys, row.pattern))
+
+    def _names(self) -> crowds.Names:
+        rows = sorted(self._rows.items())
+        return tree.name(crowds.Leaf(shape, row.keys, row.size, _width(row)) for shape, row in rows)
+
+    def _merge(self, shape: str, totals: Totals) -> None:
+        row = self._rows.setdefault(shape, totals)
+        if row is not totals:
+            row.add(totals)
+
+    def _shrink(self) -> None:
+        """Fold the families with the most shapes, and leave the rest to be judged on all keys."""
+        room = MAX_ROWS // 2
+        for name, leaves in sorted(self._names().items(), key=lambda item: -len(item[1])):
+            if len(self._rows) <= room and len(leaves) < MAX_ROWS / 100:
+                break
+            for row in [self._rows.pop(leaf.shape) for leaf in leaves if leaf.shape in self._rows]:
+                self._merge(name, row)
+            if len(leaves) >= MAX_ROWS / 100 and len(self._crowded) < _MAX_SHORTCUTS:
+                self._crowded[_as_regex(name, leaves)] = name
+        excess = len(self._rows) - room
+        for shape in heapq.nsmallest(excess, self._rows, key=lambda each: self._rows[each].size):
+            self._merge(CROWD, self._rows.pop(shape))
+        regexes = sorted(self._crowded, key=lambda regex: -len(self._crowded[regex]))
+        self._targets = [self._crowded[regex] for regex in regexes]
+        self._shortcut = re.compile("|".join(regexes) or "(?!)")
+
+
+def _width(row: Totals) -> int:
+    widths = {len(_INNER_NUMBER.sub(b"", key)) for key in row.examples}
+    return widths.pop() if len(widths) == 1 else 0
+
+
+def _as_regex(name: str, leaves: list[crowds.Leaf]) -> str:
+    """A group that matches the shapes which surely belong to the family."""
+    random = rf"(?:[{WILD}]|[a-zA-Z]*+{GUESS})"
+    words = rf"(?:{random}|[^{crowds.SEPARATORS}{WILD}{GUESS}]++)"
+    # One mark can stand for several parts. It does so here only as it has done for most keys.
+    usual = statistics.mode(len(_SEPARATOR.findall(leaf.shape)) for leaf in leaves[::10])
+    more = max(0, usual - len(_SEPARATOR.findall(name)))
+    marks = iter([f"{words}(?:{_SEPARATOR.pattern}{words}){{{more}}}"])
+    regex = "".join(
+        next(marks, words) if char == CROWD else random if char in WILD else re.escape(char)
+        for char in name
+    )
+    if name.startswith(CROWD):  # Words joined by `_` or `.` may begin with another family's prefix.
+        regex = rf"(?![^{crowds.SEPARATORS}]*[-_. ]){regex}"
+    return f"({regex})"
+
+
+def _totals(facts: Facts, group: list[int]) -> Totals:
+    """The totals of the keys at these indexes."""
+    sizes = list(map(facts.sizes.__getitem__, group)) if facts.sizes else [1] * len(group)
+    lasting = sizes
+    if ttls := facts.ttls_ms:
+        lasting = [size for i, size in zip(group, sizes, strict=True) if ttls[i] < 0]
+    types = list(map(facts.types.__getitem__, group)) if facts.types else [b""] * len(group)
+    counts = {name: types.count(name) for name in set(types)}
+    examples = [facts.keys[i] for i in group[:_EXAMPLES]]
+    return Totals(len(group), sum(sizes), len(lasting), sum(lasting), counts, examples)
