@@ -142,10 +142,12 @@ def _may_hold(wide: FamilyTotal, without: FamilyTotal, narrow: FamilyTotal) -> b
 def _inclusions(wide: Iterable[str], narrow: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Each pair of patterns in which the first matches the very text of the second."""
     texts = sorted(each.encode() for each in narrow)
+    joined = b"\n".join(texts)
     for pattern in wide:
-        start = re.split(r"[*?\[\\]", pattern)[0].encode()
+        start = _fixed_start(pattern).encode()
         first, last = bisect.bisect_left(texts, start), bisect.bisect(texts, start + b"\xff")
-        if first < last:
+        # Where a pattern begins with a star, the text after that rules most names out.
+        if first < last and (start or _fixed_start(pattern.lstrip("*")).encode() in joined):
             for text in filter(matcher((pattern.encode(),)), texts[first:last]):
                 yield pattern, text.decode()
 
@@ -203,5 +205,9 @@ def _both_take(pattern: str, then: Baseline, now: Baseline) -> bool:
 
 def _may_overlap(pattern: str, other: str) -> bool:
     """False only if their fixed beginnings differ."""
-    start, other_start = (re.split(r"[*?\[\\]", each)[0] for each in (pattern, other))
+    start, other_start = _fixed_start(pattern), _fixed_start(other)
     return start.startswith(other_start) or other_start.startswith(start)
+
+
+def _fixed_start(pattern: str) -> str:
+    return re.split(r"[*?\[\\]", pattern)[0]

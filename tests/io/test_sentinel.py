@@ -201,7 +201,7 @@ async def test_stats_says_how_many_keys_a_failover_made_it_count_twice(watched):
     watched.settle()
     census = Census(Selection(), ffscan.ScanState.start(), Options(count=100), 10)
 
-    def fail_over_once(tally):
+    def fail_over_once(_db, _facts):
         if watched.primary is old:
             watched.fail_over()
 

@@ -117,7 +117,7 @@ async def test_a_job_counts_the_keys_that_were_evicted_while_it_ran(new_server):
 )
 def test_every_summary_names_its_database_and_the_others_with_keys(server, command):
     server.pipe([("SELECT", 1), ("MSET", "a", 1, "b", 2), ("SELECT", 0)])
-    result = cli(*command.split(), server.url)
+    result = cli(*command.split(), f"{server.url}/0")
     assert re.search("is database 0; database 1 holds 2 keys", result.stdout + result.stderr)
     if "json" in command:
         expected = {"db": 0, "other_dbs": {"1": 2}, "evicted": 0}
