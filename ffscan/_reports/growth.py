@@ -106,16 +106,17 @@ def _groups(
         return pattern
 
     left, came, stayed = old.keys() - new.keys(), new.keys() - old.keys(), old.keys() & new.keys()
-    pairs = [*_inclusions(left, came), *_inclusions(came, left)]
+    vague = {each for each in left | came if not each.strip("*:")}
+    pairs = [*_inclusions(left - vague, came), *_inclusions(came - vague, left)]
     if is_older:  # ffscan 0.2 took every digit for an id.
         blurred = collections.defaultdict(list)
-        for pattern in came:
+        for pattern in came - vague:
             blurred[re.sub(r"[0-9*]+", "*", pattern)].append(pattern)
         pairs += [(one, each) for name, one in _inclusions(blurred, left) for each in blurred[name]]
-    alone = (left | came).difference(*pairs)
-    for wide, narrow in _inclusions(stayed, alone):
+    # A pattern that stayed, or one such as `*`, is no evidence by its name alone.
+    for wide, narrow in _inclusions(stayed | vague, (left | came).difference(*pairs)):
         apart, together = (new, old) if narrow in new else (old, new)
-        if _may_hold(together[wide], apart[wide], apart[narrow]):
+        if wide in together and _may_hold(together[wide], apart.get(wide), apart[narrow]):
             pairs.append((wide, narrow))
     for one, other in pairs:
         leaders[leader(one)] = leader(other)
@@ -128,13 +129,13 @@ def _groups(
     return groups.values()
 
 
-def _may_hold(wide: FamilyTotal, without: FamilyTotal, narrow: FamilyTotal) -> bool:
+def _may_hold(wide: FamilyTotal, without: FamilyTotal | None, narrow: FamilyTotal) -> bool:
     """Whether `wide` may have the keys that the other report parts into `without` and `narrow`.
 
     `feed:ann` can stand alone in one report and be in `feed:*` in the other. A family of another
     shape, such as `user:*:cart` beside `user:*`, is its own unless the counts say otherwise.
     """
-    if wide.pattern.count(":") == narrow.pattern.count(":"):
+    if not without or wide.pattern.count(":") == narrow.pattern.count(":"):
         return narrow.keys <= 10 * wide.keys
     return abs(wide.keys - without.keys - narrow.keys) < narrow.keys / 2
 

@@ -47,6 +47,7 @@ def test_the_greatest_growth_is_first_and_new_and_gone_are_marked():
         ({"feed:*": 20}, {"feed:*": 19, "feed:ann": 1}),
         ({"cache:*": 20}, {"cache:*": 5, "cache:page:*": 15}),
         ({"*": 20}, {"*": 19, "celery": 1}),
+        ({"*": 20}, {"*goods:*": 10, "*login:*": 10}),
         ({"job:17": 1}, {"job:*": 1}),
     ],
 )
@@ -71,6 +72,11 @@ def test_a_family_that_one_report_could_not_see_is_neither_new_nor_gone(narrower
     for then, now in (whole, narrower), (narrower, whole):
         assert ("b:*", "unknown", None) in changes(then, now)
         assert compare(then, now).notes
+
+
+def test_a_few_stray_keys_do_not_take_in_a_family_that_has_gone():
+    then, now = report({"a:*": 100}), report({"*": 2})
+    assert changes(then, now) == [("*", "new", 2), ("a:*", "gone", -100)]
 
 
 def test_a_family_that_both_selections_take_is_compared():
