@@ -95,171 +95,51 @@ KINDS = {
     "binary": lambda r: "\xff" + r.randbytes(15).decode("latin-1"),
 }
 
-TUNED = [
-    ":1:django.contrib.sessions.cache<rand32>",
-    ":1:views.decorators.cache.cache_header..<md5>.en-us.UTC",
-    ":1:views.decorators.cache.cache_page..GET.<md5>.<md5>.en-us.UTC",
-    ":1:template.cache.sidebar.<md5>",
-    "celery-task-meta-<uuid>",
-    "celery",
-    "_kombu.binding.celery",
-    "unacked",
-    "unacked_index",
-    "rq:job:<uuid>",
-    "rq:results:<uuid>",
-    "rq:worker:<md5>",
-    "rq:queue:default",
-    "rq:queues",
-    "rq:finished:default",
-    "queue:default",
-    "queues",
-    "retry",
-    "schedule",
-    "stat:processed:<date>",
-    "stat:failed:<date>",
-    "stat:processed",
-    "bull:mail:<n>",
-    "bull:mail:<n>:logs",
-    "bull:mail:wait",
-    "bull:mail:id",
-    "bull:mail:meta",
-    "bull:video:<n>",
-    "laravel_database_laravel_cache_:<rand40>",
-    "laravel_database_queues:default",
-    "laravel_horizon:<uuid>",
-    "views/products/<n>-<time>/<md5>",
-    "_session_id:2::<sha1>",
-    "rack::attack:<time>:req/ip:<ip>",
-    "spring:session:sessions:<uuid>",
-    "spring:session:sessions:expires:<uuid>",
-    "spring:session:expirations:<time>",
-    "¬í\x00\x05t\x00\x07goods:<n>",
-    "¬í\x00\x05t\x00\x07login:<n>",
-    "books::<n>",
-    "zc:k:c48_GLOBAL_PLUGIN_LIST",
-    "zc:k:c48_BLOCK_<sha1>",
-    "zc:ti:c48_CAT_P_<n>",
-    "sess_<rand26>",
-    "wp:posts:<n>",
-    "wp:post_meta:<n>",
-    "wp:options:alloptions",
-    "wp:terms:get_terms-<md5>-<time>",
-    "s3:<n>",
-    "session:<n>",
-    "2fa:<n>",
-    "oauth2:state:<nanoid>",
-    "product:v1:<n>",
-    "product:v2:<n>",
-    "device:<mac>",
-    "geo:<ip6>",
-    "club:<signed>:member",
-    "page:/product/<slug>",
-    "fetch:<url>",
-    "dns:<host>",
-    "report:<month>:<n>",
-    "token:<base64>",
-    "link:<short>",
-    "sess:<nanoid>",
-    "event:<ulid>",
-    "reset_password_<email>",
-    "login:<email>:tries",
-    "{user:<n>}:cart",
-    "{user:<n>}:profile",
-    "{<person>}:inbox",
-    "feed:<letters>:items",
-    "visitor<letters>",
-    "order<n>",
-    "blob:<binary>",
-    "search:<phrase>",
-    "file:/<path>",
-    "quote:<ticker>",
-    "sales:<country>:<date>",
-    "near:<point>",
-    "profile:<person>",
-    "member:<person>:posts",
-    "member:<person>:likes",
-]
+TUNED = listed("""
+:1:django.contrib.sessions.cache<rand32> :1:views.decorators.cache.cache_header..<md5>.en-us.UTC
+:1:views.decorators.cache.cache_page..GET.<md5>.<md5>.en-us.UTC :1:template.cache.sidebar.<md5>
+celery-task-meta-<uuid> celery _kombu.binding.celery unacked unacked_index rq:job:<uuid>
+rq:results:<uuid> rq:worker:<md5> rq:queue:default rq:queues rq:finished:default queue:default
+queues retry schedule stat:processed:<date> stat:failed:<date> stat:processed bull:mail:<n>
+bull:mail:<n>:logs bull:mail:wait bull:mail:id bull:mail:meta bull:video:<n>
+laravel_database_laravel_cache_:<rand40> laravel_database_queues:default laravel_horizon:<uuid>
+views/products/<n>-<time>/<md5> _session_id:2::<sha1> rack::attack:<time>:req/ip:<ip>
+spring:session:sessions:<uuid> spring:session:sessions:expires:<uuid>
+spring:session:expirations:<time> \xac\xed\x00\x05t\x00\x07goods:<n>
+\xac\xed\x00\x05t\x00\x07login:<n> books::<n> zc:k:c48_GLOBAL_PLUGIN_LIST zc:k:c48_BLOCK_<sha1>
+zc:ti:c48_CAT_P_<n> sess_<rand26> wp:posts:<n> wp:post_meta:<n> wp:options:alloptions
+wp:terms:get_terms-<md5>-<time> s3:<n> session:<n> 2fa:<n> oauth2:state:<nanoid> product:v1:<n>
+product:v2:<n> device:<mac> geo:<ip6> club:<signed>:member page:/product/<slug> fetch:<url>
+dns:<host> report:<month>:<n> token:<base64> link:<short> sess:<nanoid> event:<ulid>
+reset_password_<email> login:<email>:tries {user:<n>}:cart {user:<n>}:profile {<person>}:inbox
+feed:<letters>:items visitor<letters> order<n> blob:<binary> search:<phrase> file:/<path>
+quote:<ticker> sales:<country>:<date> near:<point> profile:<person> member:<person>:posts
+member:<person>:likes
+""")
 
-HELD_OUT = [
-    "asgi:group:chat_<word>",
-    "asgi:specific.<md5>!<md5>",
-    "huey.redis.app",
-    "huey.results.app",
-    "dramatiq:default",
-    "dramatiq:default.msgs",
-    "dramatiq:__acks__.<uuid>.default",
-    "arq:job:<md5>",
-    "arq:result:<md5>",
-    "arq:queue",
-    "arq:in-progress:<md5>",
-    "asynq:{default}:t:<uuid>",
-    "asynq:{default}:pending",
-    "asynq:{default}:processed:<date>",
-    "asynq:servers:{<host>:<n>:<uuid>}",
-    "resque:queue:mail",
-    "resque:worker:<host>:<n>:mail",
-    "resque:delayed:<time>",
-    "resque:stat:processed",
-    "hangfire:job:<md5>",
-    "hangfire:job:<md5>:history",
-    "hangfire:job:<md5>:state",
-    "hangfire:stats:succeeded:<date>",
-    "PHPREDIS_SESSION:<rand26>",
-    "sf_s<rand26>",
-    "drupal.redis.10.1..<hex8>:render:entity_view:node:<n>:full",
-    "drupal.redis.10.1..<hex8>:config:system.site",
-    "flask_cache_view//<path>",
-    "LIMITER/<ip>/login/5/1/minute",
-    "rl:<ip>",
-    "rlflx:<email>_<ip>",
-    "throttle_user_<n>",
-    "throttle_anon_<ip>",
-    "redisson_lock_queue:{order:<n>}",
-    "redisson__timeout__set:{users}",
-    "lock:invoice:<uuid>",
-    "keyv:users:<hex24>",
-    "socket.io#/#<nanoid>#",
-    "ioredis:<ulid>:meta",
-    "oidc:AccessToken:<nanoid>",
-    "oidc:RefreshToken:<nanoid>",
-    "oidc:Grant:<nanoid>",
-    "auth_to_access:<md5>",
-    "client_id_to_access:web",
-    "uname_to_access:web:<person>",
-    "Authorization:login:token:<uuid>",
-    "Authorization:login:session:<n>",
-    "captcha_codes:<md5>",
-    "enwiki:pcache:idhash:<n>-0!canonical",
-    "enwiki:messages:en",
-    "WANCache:enwiki:page:<n>|#|v",
-    "feed:home:<n>",
-    "feed:home:<n>:reblogs",
-    "cache:statuses/show:v3:<n>",
-    "activity:logins:<n>",
-    "cache:gitlab:project:<n>:branch_names",
-    "session:gitlab:2::<sha1>",
-    "session:lookup:user:gitlab:<n>",
-    "idempotency:pi_<rand40>",
-    "jwt:blacklist:<rand40>.<rand40>",
-    "otp:+44<time>",
-    "tile/<n>/<n>/<n>.png",
-    "thumb:<md5>_<n>x<n>.jpg",
-    "ts:cpu:<host>:<time>",
-    "metrics.<word>.requests.count",
-    "leaderboard:<month>:<country>",
-    "UserProfile_<uuid>",
-    "OrderSummary-<n>",
-    "MyApp<uuid>",
-    "weather:<word>:<date>",
-    "tag:<word>",
-    "suggest:<letters>",
-    "¬í\x00\x05t\x00",
-    "shiro:session:<uuid>",
-    "tenant:<word>:user:<n>",
-    "nextcloud/<md5>/files_lock<md5>",
-    "sentry:c:1:<md5>",
-    "b:k:sentry.group:<md5>",
-]
+HELD_OUT = listed("""
+asgi:group:chat_<word> asgi:specific.<md5>!<md5> huey.redis.app huey.results.app dramatiq:default
+dramatiq:default.msgs dramatiq:__acks__.<uuid>.default arq:job:<md5> arq:result:<md5> arq:queue
+arq:in-progress:<md5> asynq:{default}:t:<uuid> asynq:{default}:pending
+asynq:{default}:processed:<date> asynq:servers:{<host>:<n>:<uuid>} resque:queue:mail
+resque:worker:<host>:<n>:mail resque:delayed:<time> resque:stat:processed hangfire:job:<md5>
+hangfire:job:<md5>:history hangfire:job:<md5>:state hangfire:stats:succeeded:<date>
+PHPREDIS_SESSION:<rand26> sf_s<rand26> drupal.redis.10.1..<hex8>:render:entity_view:node:<n>:full
+drupal.redis.10.1..<hex8>:config:system.site flask_cache_view//<path> LIMITER/<ip>/login/5/1/minute
+rl:<ip> rlflx:<email>_<ip> throttle_user_<n> throttle_anon_<ip> redisson_lock_queue:{order:<n>}
+redisson__timeout__set:{users} lock:invoice:<uuid> keyv:users:<hex24> socket.io#/#<nanoid>#
+ioredis:<ulid>:meta oidc:AccessToken:<nanoid> oidc:RefreshToken:<nanoid> oidc:Grant:<nanoid>
+auth_to_access:<md5> client_id_to_access:web uname_to_access:web:<person>
+Authorization:login:token:<uuid> Authorization:login:session:<n> captcha_codes:<md5>
+enwiki:pcache:idhash:<n>-0!canonical enwiki:messages:en WANCache:enwiki:page:<n>|#|v feed:home:<n>
+feed:home:<n>:reblogs cache:statuses/show:v3:<n> activity:logins:<n>
+cache:gitlab:project:<n>:branch_names session:gitlab:2::<sha1> session:lookup:user:gitlab:<n>
+idempotency:pi_<rand40> jwt:blacklist:<rand40>.<rand40> otp:+44<time> tile/<n>/<n>/<n>.png
+thumb:<md5>_<n>x<n>.jpg ts:cpu:<host>:<time> metrics.<word>.requests.count
+leaderboard:<month>:<country> UserProfile_<uuid> OrderSummary-<n> MyApp<uuid> weather:<word>:<date>
+tag:<word> suggest:<letters> \xac\xed\x00\x05t\x002shiro:session:<uuid> tenant:<word>:user:<n>
+nextcloud/<md5>/files_lock<md5> sentry:c:1:<md5> b:k:sentry.group:<md5>
+""")
 """Written after the rules had settled on the others. Its misses have been mended since."""
 
 

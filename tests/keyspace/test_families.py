@@ -1,5 +1,6 @@
 """Families are named as a person would name them, and their flags select just their keys."""
 
+import itertools
 import random
 
 import pytest
@@ -10,7 +11,6 @@ from ffscan._jobs.stats.families import Families, table
 from ffscan._jobs.stats.tally import _hashed_parts
 from ffscan._keyspace.facts import Facts
 from ffscan._scan.hints import check_excludes
-from ffscan.state import matches
 from ffscan.state._patterns import matcher
 from ffscan.state._slots import hash_tag
 from tests.keyspace import naming
@@ -34,10 +34,10 @@ def assert_flags_select_just_their_keys(keys):
         excludes = tuple(glob.encode() for glob in exclude)
         check_excludes(excludes, writes=True)
         fitting = list(filter(matcher((pattern.encode(),)), keys))
-        own = [key for key in fitting if not any(matches(glob, key) for glob in excludes)]
+        own = list(itertools.filterfalse(matcher(excludes), fitting)) if excludes else fitting
         assert len(own) == totals.keys, pattern
         assert set(totals.examples) <= set(own)
-        assert all(any(matches(glob, key) for key in fitting) for glob in excludes)
+        assert all(any(map(matcher((glob,)), fitting)) for glob in excludes)
         selected += own
     assert sorted(selected) == sorted(keys)
 

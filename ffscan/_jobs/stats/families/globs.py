@@ -11,7 +11,7 @@ from ffscan.state._patterns import matcher
 _MARKS = re.compile(f"[{WILD}]+")
 
 
-def glob_of(shape: str) -> str:
+def _glob_of(shape: str) -> str:
     return _MARKS.sub("*", re.sub(r"[\\*?\[]", r"\\\g<0>", shape))
 
 
@@ -25,26 +25,29 @@ class Globs:
     """Finds the globs that fit a key, without trying every one."""
 
     def __init__(self, shapes: Iterable[str]) -> None:
-        self._texts = {glob_of(shape): _MARKS.sub(ID, shape).encode() for shape in shapes}
+        self._texts = {_glob_of(shape): _MARKS.sub(ID, shape).encode() for shape in shapes}
         self._by_start = collections.defaultdict[
             bytes, list[tuple[str, Callable[[bytes], object]]]
         ](list)
-        for glob, text in sorted(self._texts.items(), key=lambda item: (-len(item[1]), item[0])):
+        for glob in sorted(self._texts, key=self._rank):
+            text = self._texts[glob]
             start, wild, _ = text.partition(ID.encode())
             self._by_start[start].append((glob, matcher((glob.encode(),)) if wild else text.__eq__))
-        for start, globs in self._by_start.items():
-            globs.sort(key=lambda each: self._texts[each[0]] != start)
         self._lengths = sorted({len(start) for start in self._by_start}, reverse=True)
 
-    def fitting(self, key: bytes) -> list[str]:
+    def _rank(self, glob: str) -> tuple[bool, int, str]:
+        text = self._texts[glob]
+        return ID.encode() in text, -len(text), glob
+
+    def fitting(self, key: bytes) -> tuple[str, ...]:
         """The most specific comes first: the one with the longest start, and then the longest."""
-        return [
+        return tuple(
             glob
             for length in self._lengths
             if length <= len(key)
             for glob, fits in self._by_start.get(key[:length], ())
             if fits(key)
-        ]
+        )
 
     def fewest(self, globs: set[str]) -> list[str]:
         """The globs, less each that another of them covers."""

@@ -9,14 +9,16 @@ from typing import NamedTuple
 import attrs
 
 from ffscan._jobs.stats.families import crowds, tree
-from ffscan._jobs.stats.families.globs import Globs, as_exclude, glob_of
-from ffscan._jobs.stats.families.shapes import CROWD, GUESS, WILD, alike, shapes_of
+from ffscan._jobs.stats.families.globs import Globs, as_exclude
+from ffscan._jobs.stats.families.shapes import CROWD, GUESS, ID, WILD, alike, shapes_of
 from ffscan._jobs.stats.families.strays import without_strays
 from ffscan._keyspace.facts import Facts
 
 MAX_ROWS = 20_000
 """The table is folded when it has more rows than this, down to half as many or fewer."""
 _EXAMPLES = 3
+_SAMPLE = 10_000
+"""Globs are checked against this many keys, and against the examples of every shape."""
 _MAX_SHORTCUTS = 30
 _INNER_NUMBER = re.compile(rb":\d+(?=:)")
 _SEPARATOR = re.compile(f"[{crowds.SEPARATORS}]")
@@ -56,6 +58,8 @@ class Families:
 
     def __init__(self) -> None:
         self._rows: dict[str, Totals] = {}
+        self._sample = collections.defaultdict[str, list[bytes]](list)
+        self._keys = 0
         self._crowded: dict[str, str] = {}
         """The families that filled the table, by a regex that takes their keys straight to them."""
         self._targets: list[str] = []
@@ -76,25 +80,31 @@ class Families:
                 by_shape[shape] += group
         for shape, group in by_shape.items():
             self._merge(shape, _totals(facts, group))
+            if self._keys < _SAMPLE:
+                self._sample[shape] += map(facts.keys.__getitem__, group[:_SAMPLE])
+            self._keys += len(group)
         if len(self._rows) > MAX_ROWS:
             self._shrink()
 
     def rows(self) -> list[FamilyRow]:
         """The families, heaviest first."""
-        names = without_strays(self._names())
-        globs = Globs(names)
+        globs = Globs([ID, *without_strays(self._names())])
+        fits = {
+            shape: {*map(globs.fitting, [*row.examples, *self._sample.get(shape, ())])}
+            for shape, row in self._rows.items()
+        }
+        # A shape's totals cannot be divided, so a glob that would take some of its keys must go.
+        unusable: set[str] = set()
+        while dividing := {glob for each in fits.values() for glob in _dividing(each, unusable)}:
+            unusable |= dividing
         totals = collections.defaultdict[str, Totals](Totals)
         intruders = collections.defaultdict[str, set[str]](set)
-        for name, leaves in names.items():
-            own = glob_of(name)
-            for leaf in leaves:
-                row = self._rows[leaf.shape]
-                fits = [globs.fitting(key) for key in row.examples]
-                home = next((glob for glob in fits[0] if all(glob in each for each in fits)), own)
-                totals[home].add(row)
-                for each in fits:
-                    for glob in each[each.index(home) + 1 :] if home in each else ():
-                        intruders[glob].add(home)
+        for shape, row in self._rows.items():
+            for fitting in fits[shape]:
+                home, *wider = (glob for glob in fitting if glob not in unusable)
+                for glob in wider:
+                    intruders[glob].add(home)
+            totals[home].add(row)
         rows = [
             FamilyRow(glob, tuple(map(as_exclude, globs.fewest(intruders[glob]))), row)
             for glob, row in totals.items()
@@ -110,22 +120,33 @@ class Families:
         if row is not totals:
             row.add(totals)
 
+    def _move(self, shape: str, to: str) -> None:
+        self._merge(to, self._rows.pop(shape))
+        if sample := self._sample.pop(shape, None):
+            self._sample[to] += sample
+
     def _shrink(self) -> None:
         """Fold the families with the most shapes, and leave the rest to be judged on all keys."""
         room = MAX_ROWS // 2
         for name, leaves in sorted(self._names().items(), key=lambda item: -len(item[1])):
             if len(self._rows) <= room and len(leaves) < MAX_ROWS / 100:
                 break
-            for row in [self._rows.pop(leaf.shape) for leaf in leaves if leaf.shape in self._rows]:
-                self._merge(name, row)
+            for leaf in leaves:
+                self._move(leaf.shape, name)
             if len(leaves) >= MAX_ROWS / 100 and len(self._crowded) < _MAX_SHORTCUTS:
                 self._crowded[_as_regex(name, leaves)] = name
         excess = len(self._rows) - room
         for shape in heapq.nsmallest(excess, self._rows, key=lambda each: self._rows[each].size):
-            self._merge(CROWD, self._rows.pop(shape))
+            self._move(shape, CROWD)
         regexes = sorted(self._crowded, key=lambda regex: -len(self._crowded[regex]))
         self._targets = [self._crowded[regex] for regex in regexes]
         self._shortcut = re.compile("|".join(regexes) or "(?!)")
+
+
+def _dividing(fits: set[tuple[str, ...]], unusable: set[str]) -> set[str]:
+    """Given the globs that fit each of some keys, those that are first for some and miss others."""
+    firsts = {next(glob for glob in fitting if glob not in unusable) for fitting in fits}
+    return {glob for glob in firsts if not all(glob in fitting for fitting in fits)}
 
 
 def _width(row: Totals) -> int:
