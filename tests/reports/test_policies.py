@@ -85,6 +85,7 @@ def test_each_kind_of_violation_is_listed_with_examples(cluster, policy):
         ("debug:*", "undeclared"): 30,
     }
     assert found["session:*", "no_ttl"]["examples"] == ["session:lasting"]
+    assert found["session:*", "max_ttl"]["examples"] == ["session:long"]
     assert all(each["examples"] for each in found.values())
 
 
