@@ -12,7 +12,6 @@ import attrs
 import click
 import trio
 
-from ffscan import _checks
 from ffscan._cli import options
 from ffscan._cli.logs import say
 from ffscan._cli.progress import ProgressBar
@@ -69,11 +68,9 @@ def stats(
     """Show what fills a server or a cluster: key families, big keys, expiries and balance."""
     if policy and write_policy:
         raise click.UsageError("give --policy to check a policy, or --write-policy to draft one")
-    _checks.whole(1, 10_000)("top", top)
     tuned = Options(**tuning)
-    # With None, a census lists every family, and `TOP` big keys.
-    listed = None if top <= TOP or since or write_policy else top
-    census = Census(selection, selection.start, tuned, listed, every_db=not endpoint.names_db)
+    every_db = not endpoint.names_db
+    census = Census(selection, selection.start, tuned, top, every_db=every_db, all_families=True)
     out = Stdout()
     earlier = read_baseline(since, os.fstat(sys.stdout.fileno())) if since else None
     inspection = Inspection(PolicyFile(policy).policy()) if policy else None

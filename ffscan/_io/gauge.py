@@ -29,6 +29,7 @@ class Gauge:
 
     def __init__(self) -> None:
         self.budget = UNBOUNDED
+        self._evicts = True
         self.slow_commands = trio.Lock()
         """Held by whoever sends commands that take the node all the time that a round trip may."""
         self._read_at = -math.inf
@@ -41,6 +42,10 @@ class Gauge:
     @property
     def is_cramped(self) -> bool:
         return self.budget < _CRAMPED
+
+    @property
+    def is_about_to_evict(self) -> bool:
+        return self.is_cramped and self._evicts
 
     def bound(self, talk: Callable[[Link], T]) -> Callable[[Link], T]:
         """`talk`, on a link that keeps to the budget and keeps it up to date."""
@@ -62,6 +67,7 @@ class Gauge:
         """Take in a reply to the question. After a refusal for good, it is not asked again."""
         if isinstance(reply, bytes):
             self.budget, self._read_at = budget_of(reply), now
+            self._evicts = b"maxmemory_policy:noeviction" not in reply
         elif isinstance(reply, AccessError) or not isinstance(reply, NodeError):
             self.budget, self._read_at = UNBOUNDED, math.inf
 

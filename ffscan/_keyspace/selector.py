@@ -1,6 +1,7 @@
 """Judging keys by a job's conditions, with nothing but figures that the servers can vouch for."""
 
 import contextlib
+import itertools
 from collections.abc import AsyncIterator, Collection, Mapping
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from ffscan._keyspace.idle import IdleCheck
 from ffscan._keyspace.idle_rule import IDLE_CLOCK, why_no_idle_times
 from ffscan._keyspace.primaries import Primaries
 from ffscan._keyspace.selection import Selection
+from ffscan._keyspace.sizes import perhaps_smaller
 from ffscan._keyspace.where import matching
 from ffscan._scan.notices import Notices
 from ffscan._tasks import background, require_trio
@@ -93,6 +95,8 @@ class Selector:
         self.client = client
         self.selection = selection
         self.where = where = selection.where
+        self.wants_sure_sizes = False
+        """Set by a job that changes keys, also for its preview."""
         self.columns = where.columns.union(_EXISTENCE if selection.keys else ())
         """What is read of every key."""
         self.primaries = primaries
@@ -154,7 +158,23 @@ class Selector:
             self._notices.warn_once(
                 "estimated sizes", "some keys are too big to measure, and are judged by an estimate"
             )
-        return Judged(matching(facts, self.where), gone)
+        facts = matching(facts, self.where)
+        return Judged(await self._surely_large(facts) if self.wants_sure_sizes else facts, gone)
+
+    async def _surely_large(self, facts: Facts) -> Facts:
+        """Leave out the keys that only an estimate puts over `larger_than`."""
+        if not (self.where.larger_than and facts.sizes and any(facts.estimated or ())):
+            return facts
+        sizes = zip(facts.keys, facts.sizes, strict=True)
+        estimates = dict(itertools.compress(sizes, facts.estimated or ()))
+        doubted = await perhaps_smaller(self.client, estimates, self.where.larger_than)
+        for key in doubted:
+            log.warning(
+                "%s is left alone: it is too big to measure, and may be below the size limit; "
+                "to take it, give a lower limit or select it by name",
+                printable(key[:120]),
+            )
+        return facts.only(key not in doubted for key in facts.keys)
 
     async def terms_of(self, keys: list[bytes]) -> list[tuple[list[bytes], WriteChecks]]:
         """Just before a write: the keys that may still get it, and what it must check for each.

@@ -58,6 +58,33 @@ async def measure(
     return list(map(sizes.get, keys, first)), marks
 
 
+async def perhaps_smaller(client: Client, sizes: Mapping[bytes, int], limit: int) -> list[bytes]:
+    """Those keys, among some with estimated sizes, that may take no more than `limit` bytes."""
+    keys = list(sizes)
+    types, first = await look_up(client.parts.router, keys, [("TYPE",), FIRST_LOOK])
+    kinds = [each if isinstance(each, bytes) else b"" for each in types]
+    names = dict(zip(keys, map(bytes.decode, kinds), strict=True))
+    counts = await count_members(client, names, may_evict=True)
+    return [
+        key
+        for key, kind, quick in zip(keys, kinds, first, strict=True)
+        if _least_size(kind, quick, sizes[key], counts.get(key)) <= limit
+    ]
+
+
+def _least_size(kind: bytes, quick: object, estimate: int, members: int | None) -> int:
+    """The bytes that a key can be relied on to have, after a first look and a long one."""
+    if quick == estimate and kind != b"zset":  # Its items are alike. Scores may sort them by size.
+        return estimate
+    least_item = _LEAST_ITEM_BYTES.get(kind, 0)
+    if members is None:
+        return min(estimate, MOST_ITEMS * least_item)
+    if members <= MOST_ITEMS:
+        return estimate
+    unseen = 0 if kind in (b"list", b"stream") else members - MOST_ITEMS
+    return estimate * MOST_ITEMS // members + unseen * least_item
+
+
 async def affordable_parts(client: Client, keys: list[bytes]) -> Iterator[list[bytes]]:
     """The keys, in their order, in parts that one call of a script can measure."""
     (replies,) = await look_up(client.parts.router, keys, [FIRST_LOOK])
@@ -75,14 +102,22 @@ async def turn_to_measure(client: Client, key: bytes) -> AsyncIterator[None]:
         yield
 
 
-async def count_members(client: Client, types: Mapping[bytes, str | None]) -> dict[bytes, int]:
-    """How many members each collection has, where the server tells without counting a use."""
+async def count_members(
+    client: Client, types: Mapping[bytes, str | None], *, may_evict: bool = False
+) -> dict[bytes, int]:
+    """How many members each collection has, where the server tells without counting a use.
+
+    A server sets up a latency histogram at each command's first use. That costs a full one some
+    keys, so it is asked only with `may_evict`.
+    """
     by_node: dict[str, dict[bytes, Command]] = {}
     for key, kind in types.items():
         if kind in _COUNTERS:
             by_node.setdefault(client.node_for(key), {})[key] = _COUNTERS[kind], key
     counts: dict[bytes, Any] = {}
     for address, questions in by_node.items():
+        if client.parts.router.gauge(address).is_about_to_evict and not may_evict:
+            continue
         with contextlib.suppress(ServerError):
             replies = await _ask_untouching(client, address, list(questions.values()))
             counts.update(zip(questions, replies, strict=False))

@@ -152,7 +152,9 @@ def selected(purview: Purview) -> str:
 
 def caveats(stats: KeyStats) -> Iterator[str]:
     """Each reason why the figures are not the whole truth."""
-    if not stats.complete:
+    if not stats.complete and not stats.missing_slots:
+        yield "These figures are partial."
+    elif not stats.complete:
         yield (
             f"These figures are partial: about {min(stats.progress, 0.99):.0%} was scanned, "
             f"with {plural(stats.missing_slots, 'slot')} unfinished."

@@ -127,3 +127,47 @@ def test_a_slot_that_nobody_serves_does_not_look_complete(new_cluster, flags, st
     assert result.returncode == status
     assert json.loads(result.stdout)["complete"] is False
     assert "partial" in result.stderr
+
+
+@pytest.mark.parametrize("style", ["table", "json", "html"])
+@pytest.mark.parametrize(("denied", "cure"), [("-info", "+info"), ("-select", "+select")])
+def test_a_database_out_of_sight_passes_no_policy(server, tmp_path, style, denied, cure):
+    server.pipe([("SELECT", 3), ("SET", "leak", 1), ("SELECT", 0), ("SET", "fine", 1)])
+    (policy := tmp_path / "policy.toml").write_text('[[families]]\nmatch = "fine"\ndurable = true')
+    url = user(server, "connect", "scan", "stats", denied)
+    result = cli("stats", url, "--policy", policy, "--format", style)
+    assert result.returncode == 3
+    assert ('"complete": false' if style == "json" else "PARTIAL") in result.stdout
+    assert cure in result.stdout
+    assert "NOT PASSED" in result.stderr
+
+
+def test_any_top_lists_so_many_big_keys_and_keeps_every_family(server, tmp_path):
+    names = [
+        "cart",
+        "user",
+        "feed",
+        "mail",
+        "lock",
+        "rate",
+        "page",
+        "geo",
+        "club",
+        "shop",
+        "team",
+        "chat",
+        "task",
+        "note",
+        "file",
+        "item",
+    ]
+    server.pipe(("SET", f"{name}:{n}", 1) for name in names for n in range(30))
+    flags = "stats", server.url, "--format", "json", "--top", 12
+    (old := tmp_path / "old.json").write_text(cli(*flags).stdout)
+    record = json.loads(cli(*flags, "--since", old).stdout)
+    assert (len(record["biggest"]), len(record["families"]), record["other_families"]) == (
+        12,
+        12,
+        4,
+    )
+    assert [each["trend"] for each in record["growth"]["changes"]] == ["kept"] * 16

@@ -80,9 +80,11 @@ async def test_a_denied_database_is_named_and_the_count_is_partial(server):
     assert (stats.surroundings.other_dbs, stats.unexplained_bytes) == ({3: 30}, None)
 
 
-async def test_without_info_it_says_what_it_cannot_know(server):
+async def test_without_info_only_a_named_database_can_be_whole(server):
     await plant(server, {0: 10, 3: 30})
-    stats = await stats_of(user(server, "connect", "scan", "stats", "-info"), every_db=True)
+    url = user(server, "connect", "scan", "stats", "-info")
+    stats = await stats_of(url, every_db=True)
+    assert (stats.complete, (await stats_of(url)).complete) == (False, True)
     assert any("no other database holds keys" in each for each in stats.assumed)
     assert (stats.dbs, stats.used_memory, stats.surroundings.other_dbs) == ((0,), None, None)
 

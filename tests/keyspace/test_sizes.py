@@ -7,6 +7,7 @@ from ffscan._io.router import Router
 from ffscan._keyspace import sizes
 from tests.io.test_acl import user
 from tests.keyspace.test_stats import stats_of
+from tests.scan.test_budget import leave_room, stock
 from tests.support.running import cli
 
 _FILL = """
@@ -126,3 +127,27 @@ async def test_no_round_trip_or_script_measures_more_than_its_share(server, monk
         await ffscan.delete_keys(client, where=ffscan.Where(larger_than=1000))
     assert server.call("DBSIZE") == 0
     assert 0 < max(named) * 10_000 <= sizes.MOST_ITEMS
+
+
+async def test_an_estimate_never_gets_a_smaller_key_deleted(new_server, caplog):
+    server = new_server(kind="valkey")
+    fill(server, "top-heavy", "zset", (100, 100_000), (100_000, 1))
+    limit = exact(server, "top-heavy")
+    fill(server, "large", "zset", (50_000, 500))
+    async with ffscan.connect(server.url) as client:
+        await ffscan.delete_keys(client, where=ffscan.Where(larger_than=limit))
+    assert server.call("KEYS", "*") == [b"top-heavy"]
+    assert "top-heavy is left alone" in caplog.text
+
+
+async def test_a_full_server_gets_no_command_just_to_count_members(new_server):
+    """Its first use would take memory, and so evict keys."""
+    server = new_server(kind="valkey")
+    fill(server, "queue", "list", LIGHT)
+    stock(server, 1500)
+    leave_room(server, 10_000)
+    stats = await stats_of(server)
+    assert (stats.biggest[0].bytes, stats.biggest[0].members) == (exact(server, "queue"), None)
+    assert server.calls("llen") + server.calls("client|no-touch") == 0
+    server.call("CONFIG", "SET", "maxmemory-policy", "noeviction")
+    assert (await stats_of(server)).biggest[0].members == 2000

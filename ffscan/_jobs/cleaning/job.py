@@ -140,6 +140,7 @@ class Cleaning:
         if self._previews_backup:
             columns = (*columns, "bytes")
         async with open_selector(client, self.selection, trusted) as selector:
+            selector.wants_sure_sizes = True
             await self._check_servers(selector)
             await selector.require(columns)
             async with open_walk(selector, state, self.options, columns, writes=writes) as walk:

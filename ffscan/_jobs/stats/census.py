@@ -59,7 +59,8 @@ async def key_stats(
         resume: The state of a `ScanError`, or its token. The figures are then those of the rest
             of the keys, and are not `complete`.
         every_db: Read each database that holds keys, and not just the client's. If one is denied
-            to this user, it is in `unread_dbs`, and the result is not `complete`.
+            to this user, it is in `unread_dbs`, and the result is not `complete`. Nor is it
+            without INFO, which lists the databases.
         top: How many families, big keys and heavy slots to list, from 1 to 10,000. None lists
             all families, and ten of the others.
         count: As for `scan`, and so are `rate` and `patience`.
@@ -77,7 +78,8 @@ async def key_stats(
     selection, state = resumed_selection(
         resume, match=match, exclude=exclude, keys=keys, type=type, where=where, shard=shard
     )
-    census = Census(selection, state, options, top, every_db)
+    listed = TOP if top is None else top
+    census = Census(selection, state, options, listed, every_db=every_db, all_families=top is None)
     await census.run(client)
     result = census.result()
     assert result
@@ -92,10 +94,12 @@ class Census:
         selection: Selection,
         state: ScanState,
         options: Options,
-        top: int | None,
+        top: int,
+        *,
         every_db: bool = False,
+        all_families: bool = False,
     ) -> None:
-        _checks.optional(_checks.whole(1, 10_000))("top", top)
+        _checks.whole(1, 10_000)("top", top)
         _checks.flag("every_db", every_db)
         if every_db and state.origin:
             raise ConfigError(
@@ -107,7 +111,7 @@ class Census:
         self._state = state
         self._selection = selection
         self._options = options
-        self._top = top
+        self._top, self._all_families = top, all_families
         self._coverage = Coverage(selection, state, every_db=every_db)
         self._hints = WalkHints(selection, state)
         self._trusted: set[str] = set()
@@ -136,7 +140,9 @@ class Census:
         async with open_selector(client, self._selection, self._trusted) as selector:
             db = selector.primaries.db
             unavailable = await selector.unanswerable(_COLUMNS)
-            tally = self._tally = self._tally or Tally(top=self._top, cluster=client.is_cluster)
+            tally = self._tally = self._tally or Tally(
+                top=self._top, all_families=self._all_families, cluster=client.is_cluster
+            )
             tally.begin(db, self._state, unavailable)
             columns = [each for each in _COLUMNS if each not in unavailable]
             state, options = self._state, self._options

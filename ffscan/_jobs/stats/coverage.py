@@ -11,7 +11,10 @@ from ffscan._keyspace.vitals import Vitals
 from ffscan._keyspace.walk import KeyWalk
 from ffscan.state import ALL_SLOTS, ScanState, SlotSet
 
-_NO_OTHER_DB = "no other database holds keys, since a server does not list its databases in INFO"
+_NO_OTHER_DB = (
+    "no other database holds keys, since a server does not list its databases in INFO; "
+    "grant +info, or name the database in the URL, as in redis://host/0"
+)
 _NOT_REACHED = "the count stopped before it got there"
 
 
@@ -56,13 +59,15 @@ class Coverage:
         states = {db: walk.state.without(self._earlier) for db, walk in self._walks.items()}
         missing = SlotSet.union(ALL_SLOTS - each.slots.done for each in states.values())
         assumed = {str(each) for state in states.values() for each in state.assumed}
-        if self._every_db and not (self._at_start or self.primaries.have_all_told):
+        may_lack_dbs = self._every_db and not (self._at_start or self.primaries.have_all_told)
+        if may_lack_dbs:
             assumed.add(_NO_OTHER_DB)
+        has_every_db = not (self._unread or may_lack_dbs)
         reasons = (why for walk in self._walks.values() for why in walk.selector.unvouched)
         dbs = sorted([db for db in states if db in self._sizes] or states)
         stats = attrs.evolve(
             figures,
-            complete=not self._unread and all(each.complete for each in states.values()),
+            complete=has_every_db and all(each.complete for each in states.values()),
             progress=self._weighed({db: _share_read(each) for db, each in states.items()}),
             missing_slots=len(ALL_SLOTS if self._unread else missing),
             assumed=tuple(sorted(assumed)),

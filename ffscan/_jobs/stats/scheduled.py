@@ -66,7 +66,10 @@ class StatsScanner:
             findings = [_as_finding(each, ctx.partition) for each in verdict.violations]
             ctx.record(ScanResult(findings=findings), keys=stats.keys)
             if verdict.unchecked:
-                reasons = "; ".join([*verdict.unchecked, *stats.unavailable.values()])
+                unread = [f"database {db}: {why}" for db, why in stats.unread_dbs.items()]
+                assumed = [f"it assumes that {each}" for each in stats.assumed]
+                causes = *unread, *assumed, *stats.unavailable.values()
+                reasons = "; ".join([*verdict.unchecked, *causes])
                 raise Error(f"the policy could not be checked in full: {reasons}")
             gauges = _gauges_of(inspection, stats)
         finally:
@@ -75,7 +78,7 @@ class StatsScanner:
     def _census(self, *, every_db: bool) -> Census:
         selection = Selection.of(match=self.match, exclude=self.exclude)
         options = Options(count=self.count, rate=self.rate, allow_non_covered_slots=True)
-        return Census(selection, selection.start, options, 1, every_db)
+        return Census(selection, selection.start, options, 1, every_db=every_db)
 
 
 def _gauges_of(inspection: Inspection, stats: KeyStats | None) -> Gauges:

@@ -38,12 +38,12 @@ class Tally:
 
     state: ScanState
 
-    def __init__(self, *, top: int | None, cluster: bool) -> None:
+    def __init__(self, *, top: int, cluster: bool, all_families: bool = False) -> None:
         self.keys = 0
         self._db = 0
         self._estimated_keys = 0
-        self._top = top or 10
-        self._all_families = top is None
+        self._top = top
+        self._all_families = all_families
         self._cluster = cluster
         self._unavailable: dict[Column, str] = {}
         self._families: dict[int, Families] = {}
