@@ -46,7 +46,8 @@ def test_a_result_says_what_it_had_to_assume(deployment, command):
     fill(deployment, 5)
     assert "assume" not in cli(*command.split(), deployment.url).stderr
     result = cli(*command.split(), user(deployment, "+@all", "~*", "-info"))
-    assert (result.returncode, "assume" in result.stderr) == (0, True)
+    status = 3 if command == "stats" else 0  # It was to read every database, and INFO lists them.
+    assert (result.returncode, "assume" in result.stderr) == (status, True)
 
 
 @pytest.mark.parametrize("where", [None, SELECTION["where"]])
