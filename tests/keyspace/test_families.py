@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ffscan._jobs.stats.families import Families, table
+from ffscan._jobs.stats.families import Families, shapes, table
 from ffscan._jobs.stats.tally import _hashed_parts
 from ffscan._keyspace.facts import Facts
 from ffscan._scan.hints import check_excludes
@@ -37,7 +37,8 @@ def assert_flags_select_just_their_keys(keys):
         own = list(itertools.filterfalse(matcher(excludes), fitting)) if excludes else fitting
         assert len(own) == totals.keys, pattern
         assert set(totals.examples) <= set(own)
-        assert all(any(map(matcher((glob,)), fitting)) for glob in excludes)
+        if len(keys) <= table._SAMPLE:
+            assert all(any(map(matcher((glob,)), fitting)) for glob in excludes)
         selected += own
     assert sorted(selected) == sorted(keys)
 
@@ -134,6 +135,59 @@ def test_an_exclude_that_another_covers_is_left_out():
     families = keys_for(dict.fromkeys(["a:<n>", "a:b:<n>", "a:b:<n>:c", "d:<n>"], 20))
     found = {row.pattern: row.exclude for row in rows_of(mixed(families))}
     assert found == {"a:*": ("a:b:*",), "a:b:*": ("a:b:*:c",), "a:b:*:c": (), "d:*": ()}
+
+
+@pytest.mark.parametrize(
+    ("template", "late"),
+    [
+        ("fetch:<url>", b"fetch:https://shop.example/goods:7"),
+        ("blob:<binary>", b"blob:\xff\0goods:7"),
+        ("page:<slug>", b"page:red-goods:7"),
+        ("query:<n>", b"query:" + b"x" * 300 + b"goods:7"),
+    ],
+)
+def test_flags_spare_a_key_of_another_family_that_no_sample_saw(monkeypatch, template, late):
+    monkeypatch.setattr(table, "_SAMPLE", 100)
+    monkeypatch.setattr(table, "MAX_ROWS", 400)
+    families = keys_for({template: 2000, "\xac\xed\0\5t\0\7goods:<n>": 50})
+    assert_flags_select_just_their_keys([*mixed(families), late])
+
+
+def test_families_of_plain_ids_need_no_excludes_however_few_keys_were_sampled(monkeypatch):
+    monkeypatch.setattr(table, "_SAMPLE", 10)
+    families = keys_for(dict.fromkeys(["shop:<n>:order:<uuid>", "shop:<n>:visit:<rand32>"], 500))
+    assert [row.exclude for row in rows_of(mixed(families))] == [(), ()]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_dozen_short_random_ids_make_one_family(seed):
+    rng = random.Random(seed)
+    keys = [f"pin:{naming.chars(naming.BASE36, 5)(rng)}".encode() for _ in range(12)]
+    assert [row.pattern for row in rows_of(keys)] == ["pin:*"]
+
+
+def test_a_few_words_of_one_length_are_no_ids():
+    keys = [b"queue:" + word for word in b"sms pdf csv xml s3a".split()]
+    assert len(rows_of(keys)) == len(keys)
+
+
+@pytest.mark.parametrize("template", ["page:/product/<slug>", "page:/product/<slug>-<n>"])
+def test_a_family_that_filled_the_table_does_not_fill_it_again(monkeypatch, template):
+    """Folding is slow, so the later keys must go straight to their family."""
+    monkeypatch.setattr(table, "MAX_ROWS", 900)
+    folds = []
+    shrink = Families._shrink
+    monkeypatch.setattr(Families, "_shrink", lambda self: folds.append(shrink(self)))
+    assert list(table_of(keys_for({template: 6000}))) == ["page:/product/*"]
+    assert len(folds) == 1
+
+
+WORDY = st.lists(st.sampled_from([*"-_:/ ", "ab", "fcab", "abcdef", "http", "shoe", "xkcdqrst"]))
+
+
+@given(WORDY.map("".join).map(str.encode))
+def test_the_short_cut_for_keys_of_plain_words_changes_no_shape(key):
+    assert shapes.shapes_of([key]) == shapes._with_marks([key])
 
 
 def test_the_corpus_is_named_rightly_in_any_order_with_flags_that_select_each_family():

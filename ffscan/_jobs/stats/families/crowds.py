@@ -40,6 +40,7 @@ _has_mark = re.compile(f"[{WILD}{GUESS}]").search
 
 # How many words make a crowd depends on how much else speaks for it.
 _HANDFUL = 3
+_FEW = 5
 _SEVERAL = 6
 _DOZEN = 12
 _SCORE = 20
@@ -164,9 +165,13 @@ def crowd_among(steps: Steps, sequels: dict[Step, Names], before: str) -> list[S
         opens_address = before and sequel[:1] in _GLUE and sequel[1:2] == ADDRESS
         if opens_address and (len(group) >= _HANDFUL or any(word == ADDRESS for word, _ in marks)):
             crowd.update(group)
+    # A slug or a path that has begun to vary goes on varying.
     if before[-2:-1] == CROWD and before[-1] in _GLUE | {"/"}:
         crowd.update(words if len(words) >= _SEVERAL and before[-1] in _GLUE else thin)
     crowd.update(_long_names(steps, sequels, keys, before))
+    if before:
+        crowd.update(_short_ids(steps, thin))
+    # Thin words make a crowd whatever follows them, if they are many or begin alike.
     for group in _by(thin, lambda step: step[1]):
         if len(group) >= ((_DOZEN if is_alone else _MANY) if before else 5 * _COUNTLESS):
             crowd.update(group)
@@ -175,12 +180,33 @@ def crowd_among(steps: Steps, sequels: dict[Step, Names], before: str) -> list[S
             crowd.update(group)
     if not crowd:
         return []
-    if before:
+    if before:  # Rare names beside a crowd join it, unless they are single plain words.
         ends = {separator for _, separator in crowd}
         crowd.update(step for step in thin if step[1] in _GLUE and keys[step] <= 2)
         crowd.update(step for step in thin if step[1] in ends and not step[0].isalpha())
     crowd -= _outsiders(crowd, steps, keys, before)
-    return [*crowd, *marks] if crowd else []
+    return [*crowd.union(marks)] if crowd else []
+
+
+def _short_ids(steps: Steps, thin: set[Step]) -> list[Step]:
+    """Ids too short to tell by their look: rare, all of one width, and mostly no words."""
+    likes = collections.defaultdict[tuple[str, str, int], list[Step]](list)
+    for step, tails in steps.items():
+        if step in thin or step[0] == ID:
+            for tail, leaf in tails:
+                likes[step[1], tail, leaf.width].append(step)
+    crowd = []
+    for (*_, width), group in likes.items():
+        if width and len(set(group)) >= _FEW:
+            unsayable = [word for word, _ in group if not _is_word(word)]
+            if len(unsayable) * 2 > len(group):
+                crowd += group
+    return crowd
+
+
+def _is_word(text: str) -> bool:
+    """Whether the text could be a word or an abbreviation."""
+    return text.isalpha() and (len(text) < 5 or bool(PRONOUNCEABLE.fullmatch(text.lower())))
 
 
 def _long_names(
@@ -215,6 +241,8 @@ def _varying(
     """
     has_words = bool(_LETTER.search(sequel))
     is_bare_id = not has_words and bool(_has_mark(sequel))
+    # A first word is most often a prefix, and `word:<id>` is how unrelated families look too.
+    # So those take the most words to make a crowd, and a sequel such as `:cart` takes the fewest.
     if not before:
         enough = _MANY if has_words else 2 * _COUNTLESS
         enough_thin = enough if is_bare_id else _SCORE if has_words else _MANY
@@ -228,6 +256,7 @@ def _varying(
     few = [step for step in group if step in thin]
     if len(few) >= enough_thin or is_known:
         return group if before and len(few) * 2 >= len(group) and len(few) >= _SEVERAL else few
+    # Fewer are enough if they are of one kind, such as months or country codes.
     dates = [step for step in group if _CALENDAR.fullmatch(step[0])]
     codes = [step for step in group if before and _CODE.fullmatch(step[0])]
     numbered = [step for step in group if before and ID in step[0]]

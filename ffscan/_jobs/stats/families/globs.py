@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from ffscan._jobs.stats.families.shapes import ID, WILD
 from ffscan.state._lookalikes import lookalike
@@ -48,6 +48,25 @@ class Globs:
             for glob, fits in self._by_start.get(key[:length], ())
             if fits(key)
         )
+
+    def wider_than(self, glob: str) -> Iterator[str]:
+        """The less specific globs that some key could fit as well as this one.
+
+        Two globs with a `*` share a key if their starts agree and their ends agree.
+        """
+        start, end = self._ends(glob)
+        for length in self._lengths:
+            for other, _ in self._by_start.get(start[:length], ()) if length <= len(start) else ():
+                is_wider = length < len(start) or self._rank(other) > self._rank(glob)
+                if is_wider and ID.encode() in self._texts[other]:
+                    _, other_end = self._ends(other)
+                    if end.endswith(other_end) or other_end.endswith(end):
+                        yield other
+
+    def _ends(self, glob: str) -> tuple[bytes, bytes]:
+        """The text before the first `*`, and after the last."""
+        parts = self._texts[glob].split(ID.encode())
+        return parts[0], parts[-1]
 
     def fewest(self, globs: set[str]) -> list[str]:
         """The globs, less each that another of them covers."""

@@ -5,6 +5,7 @@ The marks are control characters, so that a `*` in a key is text like any other.
 """
 
 import collections
+import itertools
 import operator
 import re
 from collections.abc import Iterable
@@ -33,6 +34,10 @@ _LONG_HEX = re.compile(
 )
 _TELLING_DIGITS = re.compile(rb"(?<=[a-zA-Z])0{1,3}(?!0)|(?<!0)0{1,3}(?=[a-zA-Z])|(?<=^:)0")
 """In a key with its digits as 0, the digits that its shape may keep."""
+
+_ONLY_WORDS = re.compile(rb"(?:(?![a-f]{2,}+(?![a-z]))[a-z]{1,11}+(?:[-_:/ ]{1,2}+|\Z)){1,15}+")
+"""A key of a few short words, none of which could be hexadecimal, has no id to hide."""
+_FREE_TEXT = re.compile(rb"http|[?@%%]|[^ -~]|\A.{%d}" % _MAX_LENGTH)
 
 _DOMAINS = "com|org|net|edu|gov|io|co|uk|de|fr|nl|jp|cn|ru|br|au|ca|eu|internal|example"
 _URL = re.compile(r"(?<=http)s?(?:://|%3A%2F%2F).*|\?[\w\[\]%.-]+=.*")
@@ -71,7 +76,15 @@ _SUSPECT = re.compile(
 _HASH = re.compile(r"(?=.*\d)[0-9a-fA-F]{4,}|[a-f]{8,}")
 _NAMED_NUMBER = re.compile(r"([a-zA-Z]+?)(?:\d{4,}|[0-9a-f]{32}|[0-9a-f]{40}|[0-9a-f]{64})")
 _NOISE = re.compile(
-    r"\d[a-zA-Z]+\d|\d{4}|^(?=.{16}).*\d[a-z]|^(?=.{12}).*[b-df-hj-np-tv-xz]{7}|^(?=.{20}).*[b-df-hj-np-tv-xz]{6}|^(?=.{6})\d+[A-Z]+$"
+    r"""
+      \d[a-zA-Z]+\d                        # letters between digits
+    | \d{4}                                # a long number
+    | ^(?=.{16}) .* \d[a-z]                # a long word that goes on after a digit
+    | ^(?=.{12}) .* [b-df-hj-np-tv-xz]{7}  # more consonants in a row than words have
+    | ^(?=.{20}) .* [b-df-hj-np-tv-xz]{6}
+    | ^(?=.{6}) \d+[A-Z]+$                 # a code such as 42XKQP
+    """,
+    re.VERBOSE,
 )
 _AROUND_DIGITS = re.compile(r"([a-zA-Z]*)\d+([a-zA-Z]*)")
 _CAMEL_CASE = re.compile(
@@ -121,7 +134,21 @@ def _grouped(labels: Iterable[K], indexes: Iterable[int]) -> dict[K, list[int]]:
 
 
 def shapes_of(keys: list[bytes]) -> list[str]:
-    """The shape of each key. There must be one."""
+    """The shape of each key."""
+    is_own_shape = list(map(_ONLY_WORDS.fullmatch, keys))
+    others = iter(_with_marks(list(itertools.compress(keys, map(operator.not_, is_own_shape)))))
+    return [
+        key.decode() if is_own else next(others)
+        for key, is_own in zip(keys, is_own_shape, strict=True)
+    ]
+
+
+def hides_text(shape: str, key: bytes) -> bool:
+    """Whether the marks of a key's shape may stand for any text, as in a URL or binary data."""
+    return CROWD in shape or ADDRESS in shape or (ID in shape and bool(_FREE_TEXT.search(key)))
+
+
+def _with_marks(keys: list[bytes]) -> list[str]:
     text = "\n".join(map(_readable, keys))
     if "http" in text or "?" in text:
         text = _URL.sub(ID, text)
@@ -156,10 +183,8 @@ def _readable(key: bytes) -> str:
     binary = [i for i, char in enumerate(text) if not char.isprintable()] or [len(text)]
     start = text[: binary[0]]
     if _NAME.match(start) or len(start) == len(text):
-        return (
-            start[: max(map(start.rfind, ":_/") if ":" not in start else [start.rfind(":")]) + 1]
-            + ID
-        )
+        last_separator = max(map(start.rfind, ":" if ":" in start else "_/"))
+        return start[: last_separator + 1] + ID
     rest = text[binary[-1] + 1 :]
     if rest and ord(rest[0]) == len(rest[1:].encode()):
         rest = rest[1:]  # The header ends in the length of the text, which can be a printable byte.

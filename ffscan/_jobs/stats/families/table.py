@@ -10,7 +10,7 @@ import attrs
 
 from ffscan._jobs.stats.families import crowds, tree
 from ffscan._jobs.stats.families.globs import Globs, as_exclude
-from ffscan._jobs.stats.families.shapes import CROWD, GUESS, ID, WILD, alike, shapes_of
+from ffscan._jobs.stats.families.shapes import CROWD, GUESS, ID, WILD, alike, hides_text, shapes_of
 from ffscan._jobs.stats.families.strays import without_strays
 from ffscan._keyspace.facts import Facts
 
@@ -22,6 +22,9 @@ _SAMPLE = 10_000
 _MAX_SHORTCUTS = 30
 _INNER_NUMBER = re.compile(rb":\d+(?=:)")
 _SEPARATOR = re.compile(f"[{crowds.SEPARATORS}]")
+_ANY_ID = rf"(?:[{WILD}]|[a-zA-Z]*+{GUESS})"
+_WORDS_OR_ID = rf"(?:{_ANY_ID}|[^{crowds.SEPARATORS}{WILD}{GUESS}]++)"
+_WORDS_AND_IDS = rf"[^{crowds.SEPARATORS}]++"
 
 
 @attrs.define
@@ -60,6 +63,8 @@ class Families:
         self._rows: dict[str, Totals] = {}
         self._sample = collections.defaultdict[str, list[bytes]](list)
         self._keys = 0
+        self._hiding_text: set[str] = set()
+        """The shapes for whose keys no sample can speak, since they may hold any text."""
         self._crowded: dict[str, str] = {}
         """The families that filled the table, by a regex that takes their keys straight to them."""
         self._targets: list[str] = []
@@ -71,13 +76,16 @@ class Families:
             return
         groups = alike(facts.keys)
         by_shape = collections.defaultdict[str, list[int]](list)
-        shapes = shapes_of([facts.keys[group[0]] for group in groups])
-        for shape, group in zip(shapes, groups, strict=True):
+        firsts = [facts.keys[group[0]] for group in groups]
+        for key, shape, group in zip(firsts, shapes_of(firsts), groups, strict=True):
             found = None if shape in self._rows else self._shortcut.fullmatch(shape)
             if found and not (facts.sizes and facts.sizes[group[0]] >= crowds.HEAVY):
-                by_shape[self._targets[(found.lastindex or 0) - 1]] += group
+                home = self._targets[(found.lastindex or 0) - 1]
             else:
-                by_shape[shape] += group
+                home = shape
+            by_shape[home] += group
+            if home not in self._hiding_text and hides_text(home, key):
+                self._hiding_text.add(home)
         for shape, group in by_shape.items():
             self._merge(shape, _totals(facts, group))
             if self._keys < _SAMPLE:
@@ -99,12 +107,19 @@ class Families:
             unusable |= dividing
         totals = collections.defaultdict[str, Totals](Totals)
         intruders = collections.defaultdict[str, set[str]](set)
+        unchecked = set()
         for shape, row in self._rows.items():
             for fitting in fits[shape]:
                 home, *wider = (glob for glob in fitting if glob not in unusable)
                 for glob in wider:
                     intruders[glob].add(home)
             totals[home].add(row)
+            checked = max(len(row.examples), len(self._sample.get(shape, ())))
+            if shape in self._hiding_text and row.keys > checked:
+                unchecked.add(home)
+        for home in unchecked:
+            for glob in globs.wider_than(home):
+                intruders[glob].add(home)
         rows = [
             FamilyRow(glob, tuple(map(as_exclude, globs.fewest(intruders[glob]))), row)
             for glob, row in totals.items()
@@ -122,6 +137,9 @@ class Families:
 
     def _move(self, shape: str, to: str) -> None:
         self._merge(to, self._rows.pop(shape))
+        if shape in self._hiding_text or CROWD in to:
+            self._hiding_text.discard(shape)
+            self._hiding_text.add(to)
         if sample := self._sample.pop(shape, None):
             self._sample[to] += sample
 
@@ -156,19 +174,27 @@ def _width(row: Totals) -> int:
 
 def _as_regex(name: str, leaves: list[crowds.Leaf]) -> str:
     """A group that matches the shapes which surely belong to the family."""
-    random = rf"(?:[{WILD}]|[a-zA-Z]*+{GUESS})"
-    words = rf"(?:{random}|[^{crowds.SEPARATORS}{WILD}{GUESS}]++)"
+    shapes = [leaf.shape for leaf in leaves[::10]]
     # One mark can stand for several parts. It does so here only as it has done for most keys.
-    usual = statistics.mode(len(_SEPARATOR.findall(leaf.shape)) for leaf in leaves[::10])
+    usual = statistics.mode(len(_SEPARATOR.findall(shape)) for shape in shapes)
     more = max(0, usual - len(_SEPARATOR.findall(name)))
-    marks = iter([f"{words}(?:{_SEPARATOR.pattern}{words}){{{more}}}"])
-    regex = "".join(
-        next(marks, words) if char == CROWD else random if char in WILD else re.escape(char)
-        for char in name
+
+    def with_crowds_of(part: str) -> str:
+        first = iter([f"{part}(?:{_SEPARATOR.pattern}{part}){{{more}}}"])
+        regex = "".join(
+            next(first, part) if char == CROWD else _ANY_ID if char in WILD else re.escape(char)
+            for char in name
+        )
+        if name.startswith(CROWD):  # Words joined by `_` or `.` may begin with another's prefix.
+            regex = rf"(?![^{crowds.SEPARATORS}]*[-_. ]){regex}"
+        return f"({regex})"
+
+    # Words and ids may mix, as in `red-shoe-42`, only if they have done so in many keys.
+    strict, loose = map(with_crowds_of, (_WORDS_OR_ID, _WORDS_AND_IDS))
+    mixed = sum(
+        bool(re.fullmatch(loose, each)) and not re.fullmatch(strict, each) for each in shapes
     )
-    if name.startswith(CROWD):  # Words joined by `_` or `.` may begin with another family's prefix.
-        regex = rf"(?![^{crowds.SEPARATORS}]*[-_. ]){regex}"
-    return f"({regex})"
+    return loose if mixed > len(shapes) / 10 else strict
 
 
 def _totals(facts: Facts, group: list[int]) -> Totals:
