@@ -153,6 +153,15 @@ def test_flags_spare_a_key_of_another_family_that_no_sample_saw(monkeypatch, tem
     assert_flags_select_just_their_keys([*mixed(families), late])
 
 
+def test_flags_spare_an_unsampled_hash_that_begins_like_a_family(monkeypatch):
+    monkeypatch.setattr(table, "_SAMPLE", 100)
+    families = keys_for({"<md5>": 2000, "cafe<letters>": 300, "order<n>": 50})
+    keys = [*mixed(families), b"cafe" + b"0a" * 14]
+    excludes = {row.pattern: row.exclude for row in rows_of(keys)}
+    assert excludes == {"*": ("cafe*", "order*"), "cafe*": ("?" * 32,), "order*": ()}
+    check_excludes((b"?" * 32,), writes=True)
+
+
 def test_families_of_plain_ids_need_no_excludes_however_few_keys_were_sampled(monkeypatch):
     monkeypatch.setattr(table, "_SAMPLE", 10)
     families = keys_for(dict.fromkeys(["shop:<n>:order:<uuid>", "shop:<n>:visit:<rand32>"], 500))

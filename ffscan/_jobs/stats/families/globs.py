@@ -63,6 +63,31 @@ class Globs:
                     if end.endswith(other_end) or other_end.endswith(end):
                         yield other
 
+    def chance_fits(
+        self, samples: dict[str, set[bytes]], partial: set[str]
+    ) -> dict[str, list[str]]:
+        """For each glob, the excludes that spare random ids which begin as its own keys do.
+
+        One hash in 65,536 fits `feed*`, so only their length tells them apart. `samples` has the
+        keys that were seen of each glob, and the `partial` globs have more.
+        """
+        excludes: dict[str, list[str]] = {glob: [] for glob in samples}
+        for wide in sorted(partial):
+            start, _ = self._ends(wide)
+            lengths = set(map(len, samples[wide]))
+            if self._texts[wide] != start + ID.encode() or len(lengths) > 1:
+                continue
+            [length] = lengths
+            alphabet = set(b"".join(key[len(start) :] for key in samples[wide]))
+            for glob, keys in samples.items():
+                text = self._texts[glob]
+                if text.startswith(start) and text.endswith(ID.encode()):
+                    more = text[len(start) : -1]
+                    could_fit = more.isalnum() and alphabet.issuperset(more)
+                    if could_fit and length not in map(len, keys):
+                        excludes[glob].append(wide[:-1] + "?" * (length - len(start)))
+        return excludes
+
     def _ends(self, glob: str) -> tuple[bytes, bytes]:
         """The text before the first `*`, and after the last."""
         parts = self._texts[glob].split(ID.encode())

@@ -3,7 +3,6 @@
 import collections
 import heapq
 import re
-import statistics
 from typing import NamedTuple
 
 import attrs
@@ -97,31 +96,35 @@ class Families:
     def rows(self) -> list[FamilyRow]:
         """The families, heaviest first."""
         globs = Globs([ID, *without_strays(self._names())])
-        fits = {
-            shape: {*map(globs.fitting, [*row.examples, *self._sample.get(shape, ())])}
+        samples = {
+            shape: {*row.examples, *self._sample.get(shape, ())}
             for shape, row in self._rows.items()
         }
+        fits = {shape: set(map(globs.fitting, keys)) for shape, keys in samples.items()}
         # A shape's totals cannot be divided, so a glob that would take some of its keys must go.
         unusable: set[str] = set()
         while dividing := {glob for each in fits.values() for glob in _dividing(each, unusable)}:
             unusable |= dividing
         totals = collections.defaultdict[str, Totals](Totals)
         intruders = collections.defaultdict[str, set[str]](set)
-        unchecked = set()
+        checked = collections.defaultdict[str, set[bytes]](set)
+        partly_checked = set()
         for shape, row in self._rows.items():
             for fitting in fits[shape]:
                 home, *wider = (glob for glob in fitting if glob not in unusable)
                 for glob in wider:
                     intruders[glob].add(home)
             totals[home].add(row)
-            checked = max(len(row.examples), len(self._sample.get(shape, ())))
-            if shape in self._hiding_text and row.keys > checked:
-                unchecked.add(home)
-        for home in unchecked:
-            for glob in globs.wider_than(home):
-                intruders[glob].add(home)
+            checked[home] |= samples[shape]
+            if row.keys > len(samples[shape]):
+                partly_checked.add(home)
+                for glob in globs.wider_than(home) if shape in self._hiding_text else ():
+                    intruders[glob].add(home)
+        by_length = globs.chance_fits(checked, partly_checked)
         rows = [
-            FamilyRow(glob, tuple(map(as_exclude, globs.fewest(intruders[glob]))), row)
+            FamilyRow(
+                glob, (*map(as_exclude, globs.fewest(intruders[glob])), *by_length[glob]), row
+            )
             for glob, row in totals.items()
         ]
         return sorted(rows, key=lambda row: (-row.totals.size, -row.totals.keys, row.pattern))
@@ -175,12 +178,13 @@ def _width(row: Totals) -> int:
 def _as_regex(name: str, leaves: list[crowds.Leaf]) -> str:
     """A group that matches the shapes which surely belong to the family."""
     shapes = [leaf.shape for leaf in leaves[::10]]
-    # One mark can stand for several parts. It does so here only as it has done for most keys.
-    usual = statistics.mode(len(_SEPARATOR.findall(shape)) for shape in shapes)
-    more = max(0, usual - len(_SEPARATOR.findall(name)))
+    # One mark can stand for several parts. It does so here only as it has done for many keys.
+    depths = collections.Counter(len(_SEPARATOR.findall(shape)) for shape in shapes)
+    usual = [depth for depth, count in depths.items() if count * 10 >= max(depths.values())]
+    least, most = (max(0, pick(usual) - len(_SEPARATOR.findall(name))) for pick in (min, max))
 
     def with_crowds_of(part: str) -> str:
-        first = iter([f"{part}(?:{_SEPARATOR.pattern}{part}){{{more}}}"])
+        first = iter([f"{part}(?:{_SEPARATOR.pattern}{part}){{{least},{most}}}"])
         regex = "".join(
             next(first, part) if char == CROWD else _ANY_ID if char in WILD else re.escape(char)
             for char in name
