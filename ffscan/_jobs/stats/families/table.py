@@ -18,6 +18,7 @@ MAX_ROWS = 20_000
 _EXAMPLES = 3
 _SAMPLE = 10_000
 """Globs are checked against this many keys, and against the examples of every shape."""
+_SAMPLE_BYTES = 2_000_000
 _MAX_SHORTCUTS = 30
 _INNER_NUMBER = re.compile(rb":\d+(?=:)")
 _SEPARATOR = re.compile(f"[{crowds.SEPARATORS}]")
@@ -61,7 +62,7 @@ class Families:
     def __init__(self) -> None:
         self._rows: dict[str, Totals] = {}
         self._sample = collections.defaultdict[str, list[bytes]](list)
-        self._keys = 0
+        self._keys = self._sampled_bytes = 0
         self._hiding_text: set[str] = set()
         """The shapes for whose keys no sample can speak, since they may hold any text."""
         self._crowded: dict[str, str] = {}
@@ -87,8 +88,10 @@ class Families:
                 self._hiding_text.add(home)
         for shape, group in by_shape.items():
             self._merge(shape, _totals(facts, group))
-            if self._keys < _SAMPLE:
-                self._sample[shape] += map(facts.keys.__getitem__, group[:_SAMPLE])
+            if self._keys < _SAMPLE and self._sampled_bytes < _SAMPLE_BYTES:
+                sample = [facts.keys[i] for i in group[:_SAMPLE]]
+                self._sample[shape] += sample
+                self._sampled_bytes += sum(map(len, sample))
             self._keys += len(group)
         if len(self._rows) > MAX_ROWS:
             self._shrink()
