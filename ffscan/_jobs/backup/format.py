@@ -30,6 +30,8 @@ class RecordKind(enum.IntEnum):
 
     DELETED = 1
     GIVEN_TTL = 2
+    PRUNED = 3
+    """Some members of the key, as members.py packs them. Every such record of a key counts."""
 
 
 Record = tuple[int, int, bytes, bytes]
