@@ -1,0 +1,1 @@
+"""Finding the indexes that name keys which are gone, and taking those names out."""
