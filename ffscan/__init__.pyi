@@ -23,8 +23,8 @@ from ._flowfabric.suspensions import SuspensionTimeoutScanner as SuspensionTimeo
 from ._io.batch import Replies as Replies
 from ._io.client import Client as Client
 from ._io.client import connect as connect
-from ._jobs.backup.restore import Restored as Restored
 from ._jobs.backup.restore import restore_keys as restore_keys
+from ._jobs.backup.result import Restored as Restored
 from ._jobs.cleaning.calls import delete_keys as delete_keys
 from ._jobs.cleaning.calls import expire_keys as expire_keys
 from ._jobs.cleaning.job import Changes as Changes

@@ -71,6 +71,20 @@ def render_facts(facts: Facts, columns: Sequence[Column], style: str, *, termina
     return b"".join([template % row for row in zip(heads, *cells, strict=True)])
 
 
+def render_members(
+    indexes: list[bytes], members: list[bytes], style: str, *, terminal: bool
+) -> bytes:
+    """A record for each member: behind its index and a tab, or as a further field of JSON."""
+    if style == "jsonl":
+        lines = [render(each, style, terminal=terminal).splitlines() for each in (indexes, members)]
+        pairs = zip(*lines, strict=True)
+        # A member's field is named as a key's would be: `member`, or `member_base64`.
+        return b"".join([b'%b, "member%b\n' % (a[:-1], b.removeprefix(b'{"key')) for a, b in pairs])
+    lines = [render(each, "lines", terminal=terminal).splitlines() for each in (indexes, members)]
+    template = b"%b\t%b" + terminator(style)
+    return b"".join([template % pair for pair in zip(*lines, strict=True)])
+
+
 def _cells(facts: Facts, column: Column, *, as_json: bool) -> list[bytes]:
     if column == "type":
         assert facts.types is not None

@@ -2,6 +2,8 @@
 
 import io
 import shutil
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
@@ -15,8 +17,43 @@ from ffscan._units import format_size
 
 _HEADING = "Family, with examples"
 _FIGURE_WIDTH = 12
-_ROWS = 30
+ROWS = 30
 _LONGEST_EXAMPLE = 100
+
+
+class TableRow(NamedTuple):
+    family: str
+    figures: Sequence[str]
+    notes: Sequence[str] = ()
+    """The lines below it."""
+
+
+def shown_example(name: bytes) -> str:
+    return formats.shown(name, _LONGEST_EXAMPLE)
+
+
+def family_table(heading: Sequence[str], rows: Sequence[TableRow], footer: str) -> str:
+    """The rows as a terminal shows them, under the names of their figures."""
+    columns = shutil.get_terminal_size().columns
+    longest = max(len(row.family) for row in rows)
+    width = max(len(_HEADING), min(longest, columns - len(heading) * _FIGURE_WIDTH))
+
+    def line(name: str, figures: Sequence[str], style: str = "") -> Text:
+        """A long name pushes its figures aside and is never broken, so it can be copied."""
+        text = Text.assemble((name, style))
+        text.pad_right(max(0, width - text.cell_len))
+        return text.append("".join(f" {each}".rjust(_FIGURE_WIDTH) for each in figures))
+
+    lines = [line(_HEADING, heading)]
+    lines[0].stylize("dim")
+    for row in rows:
+        lines.append(line(row.family, row.figures, "bold"))
+        lines += [Text("  " + each, style="dim") for each in row.notes]
+    page = io.StringIO()
+    console = Console(file=page, width=columns, force_terminal=True)
+    console.print(*lines, sep="\n", soft_wrap=True)
+    console.print(Text(footer))
+    return page.getvalue()
 
 
 class Preview:
@@ -40,38 +77,25 @@ class Preview:
     def add(self, keys: list[bytes], sizes: list[int]) -> None:
         self._families.add(Facts(keys, sizes=sizes))
 
-    def render(self, fate: str) -> str:
+    def render(self, fate: str, noun: str = "key") -> str:
         """The table, and a total that ends in `fate`, such as "would be freed"."""
         rows = self._families.rows()
         if not rows:
             return ""
-        columns = shutil.get_terminal_size().columns
-        longest = max(len(row.pattern) for row in rows[:_ROWS])
-        width = max(len(_HEADING), min(longest, columns - 2 * _FIGURE_WIDTH))
-
-        def line(name: str, figures: tuple[str, str], style: str = "") -> Text:
-            """A long name pushes its figures aside and is never broken, so it can be copied."""
-            text = Text.assemble((name, style))
-            text.pad_right(max(0, width - text.cell_len))
-            return text.append("".join(f" {each}".rjust(_FIGURE_WIDTH) for each in figures))
-
-        lines = [line(_HEADING, ("Keys", "Bytes" if self._has_sizes else ""))]
-        lines[0].stylize("dim")
-        for pattern, _, totals in rows[:_ROWS]:
-            lines.append(line(pattern, self._figures([totals]), "bold"))
-            examples = [formats.shown(key, _LONGEST_EXAMPLE) for key in totals.examples]
-            lines += [Text("  " + each, style="dim") for each in examples]
-        if rest := [totals for *_, totals in rows[_ROWS:]]:
-            lines.append(line(f"({len(rest):,} more)", self._figures(rest)))
+        heading = f"{noun.title()}s", "Bytes" if self._has_sizes else ""
+        lines = []
+        for pattern, _, totals in rows[:ROWS]:
+            # A restore adds an index once for each member.
+            examples = [shown_example(key) for key in dict.fromkeys(totals.examples)]
+            lines.append(TableRow(pattern, self._figures([totals]), examples))
+        if rest := [totals for *_, totals in rows[ROWS:]]:
+            lines.append(TableRow(f"({len(rest):,} more)", self._figures(rest)))
         everything = [totals for *_, totals in rows]
-        total = plural(sum(each.keys for each in everything), "key")
+        total = plural(sum(each.keys for each in everything), noun)
         if self._has_sizes:
             total += f" of {self._figures(everything)[1]}"
-        page = io.StringIO()
-        console = Console(file=page, width=columns, force_terminal=True)
-        console.print(*lines, sep="\n", soft_wrap=True)
-        console.print(Text(f"{total} {fate}. Send the output to a file to list every key."))
-        return page.getvalue()
+        footer = f"{total} {fate}. Send the output to a file to list every {noun}."
+        return family_table(heading, lines, footer)
 
     def _figures(self, rows: list[Totals]) -> tuple[str, str]:
         size = format_size(sum(each.size for each in rows)) if self._has_sizes else ""

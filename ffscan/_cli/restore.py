@@ -17,7 +17,8 @@ from ffscan._cli.stdout import Stdout
 from ffscan._errors import ConfigError, Error, describe
 from ffscan._io.client import PATIENCE, open_client
 from ffscan._io.endpoint import Endpoint
-from ffscan._jobs.backup.restore import Restored, restore_keys
+from ffscan._jobs.backup.restore import restore_keys
+from ffscan._jobs.backup.result import Restored
 from ffscan._text import plural
 
 
@@ -38,7 +39,7 @@ class _FileComesLast(click.Command):
 @click.argument("file", type=options.PATH)
 @options.patterns
 @click.option("--yes", is_flag=True, help="Do it. Without this, it is a preview.")
-@click.option("--replace", is_flag=True, help="Also overwrite keys that are different now.")
+@click.option("--replace", is_flag=True, help="Also overwrite what is different now.")
 @click.option("--allow-eviction", is_flag=True, help="Even if a server has no room for the keys.")
 @options.key_format
 @click.option(
@@ -51,7 +52,7 @@ class _FileComesLast(click.Command):
 def restore(
     endpoint: Endpoint, file: Path, match: tuple[str, ...], yes: bool, style: str, **flags: Any
 ) -> Status:
-    """Put back the keys in a backup, and print them. Without --yes, only preview."""
+    """Put back a backup's keys or members, and print them. Without --yes, only preview."""
     if file.is_file() and is_open_as(file, 1):
         raise ConfigError(f"the output goes to backup {file}; send it to another file")
     command = _RestoreCommand(style, dry_run=not yes)
@@ -84,26 +85,35 @@ class _RestoreCommand:
         async with open_client(endpoint, patience) as client:
             self._so_far = await restore_keys(client, file, **flags)
         if self._preview:
-            await self._out.write(self._preview.render("would be restored").encode())
-        return Status.UNCLEAN if self._so_far.newer else Status.CLEAN
+            await self._out.write(self._preview.render("would be restored", self._noun).encode())
+        return Status.UNCLEAN if self._so_far.newer or self._so_far.other_type else Status.CLEAN
+
+    @property
+    def _noun(self) -> str:
+        return "member" if self._so_far.of_members else "key"
 
     async def _take(self, progress: Restored) -> None:
         self._so_far, out = progress, self._out
         if self._preview and progress.keys:
             self._preview.add(progress.keys, progress.sizes)
+        elif progress.members:
+            pairs = progress.keys, progress.members
+            await out.write(formats.render_members(*pairs, self._style, terminal=out.is_terminal))
         elif progress.keys:
             await out.write(formats.render(progress.keys, self._style, terminal=out.is_terminal))
 
     def closing_line(self, *, is_complete: bool) -> str:
         so_far, seconds = self._so_far, time.monotonic() - self._started
         verb = "would be restored" if self._dry_run else "restored"
-        parts = [f"{plural(so_far.restored, 'key')} {verb} in {seconds:.1f} s"]
+        parts = [f"{plural(so_far.restored, self._noun)} {verb} in {seconds:.1f} s"]
         if so_far.same:
             parts.append(f"{so_far.same:,} already as saved")
         if so_far.expired:
             parts.append(f"{so_far.expired:,} expired since")
         if so_far.newer:
             parts.append(f"{so_far.newer:,} different now, which only --replace overwrites")
+        if so_far.other_type:
+            parts.append(f"{so_far.other_type:,} of indexes that have another type now")
         standing = "complete" if is_complete else "incomplete"
         if self._dry_run:
             parts.append("nothing was changed; add --yes to do it")

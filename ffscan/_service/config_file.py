@@ -12,6 +12,7 @@ from ffscan._flowfabric.reconciler import IndexReconciler
 from ffscan._flowfabric.suspensions import SuspensionTimeoutScanner
 from ffscan._jobs.cleaning.scheduled import DeleteScanner, ExpireScanner
 from ffscan._jobs.keys.scanner import KeyspaceScanner
+from ffscan._jobs.prune.scheduled import PruneScanner
 from ffscan._jobs.stats.policy import Policy
 from ffscan._jobs.stats.scheduled import StatsScanner
 from ffscan._service import values
@@ -46,6 +47,7 @@ _BUILT_IN_KINDS: dict[str, Callable[..., Any]] = {
     "keyspace": KeyspaceScanner,
     "delete": DeleteScanner,
     "expire": ExpireScanner,
+    "prune": PruneScanner,
     "stats": StatsScanner,
 }
 _DURATION_KEYS: dict[str, values.Parser] = {
@@ -64,6 +66,8 @@ _SCANNER_KEYS: dict[str, values.Parser] = {
     "concurrency": values.whole,
     "count": values.whole,
     "exclude": values.patterns,
+    "force": values.flag,
+    "grace": values.seconds,
     "handler": values.imported,
     "idle_for": values.duration,
     "instance_tag": values.text,
@@ -78,6 +82,7 @@ _SCANNER_KEYS: dict[str, values.Parser] = {
     "max_attempts": values.whole,
     "max_key_size": values.size,
     "max_repairs": values.whole,
+    "members_per_second": values.number,
     "name": values.text,
     "namespace": values.text,
     "no_ttl": values.flag,
@@ -86,6 +91,7 @@ _SCANNER_KEYS: dict[str, values.Parser] = {
     "rate": values.number,
     "repair": values.flag,
     "scan_keyspace": values.flag,
+    "target": values.text,
     "trust_idle_times": values.flag,
     "ttl": values.duration,
     "type": values.text,

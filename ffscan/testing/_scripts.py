@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from ffscan._jobs.backup.format import KEY_HEAD, RecordKind
 from ffscan._jobs.backup.payloads import fingerprint
-from ffscan._jobs.backup.restore import RESTORE, Fate
+from ffscan._jobs.backup.restore import RESTORE
+from ffscan._jobs.backup.result import Fate
 from ffscan._jobs.cleaning.saving import Reply
 from ffscan._jobs.cleaning.writes import CHANGE
 from ffscan._keyspace.writer import Outcome

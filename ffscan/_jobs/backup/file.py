@@ -5,9 +5,10 @@ import fcntl
 import os
 import secrets
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import trio
 
@@ -117,6 +118,25 @@ def open_backup(name: FileName, resumed: int | None = None) -> Iterator[BackupFi
             message = f"cannot write backup {path}: {error.strerror}; choose another place"
             raise ConfigError(message) from None
         yield BackupFile(path, file.fileno(), id, length)
+
+
+@contextlib.contextmanager
+def backup_for_one_cycle(
+    name: FileName | Literal[False] | None, dry_run: bool
+) -> Iterator[BackupFile | None]:
+    """A file whose name no other cycle or process has. It is removed if it stays empty."""
+    if dry_run or not name:
+        yield None
+        return
+    named = Path(name)
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    path = named.parent / f"{named.stem}-{stamp}-{secrets.token_hex(4)}{named.suffix}"
+    with open_backup(path) as file:
+        try:
+            yield file
+        finally:
+            if file.is_empty:
+                path.unlink(missing_ok=True)
 
 
 def _begin(path: Path, file: BinaryIO) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """The records in which a backup holds the members that were taken out of an index."""
 
-import itertools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -8,6 +7,7 @@ import attrs
 
 from ffscan._jobs.backup.file import BackupFile
 from ffscan._jobs.backup.format import KEY_HEAD, RecordKind
+from ffscan.state._budget import spans
 
 _TYPES = ("set", "zset", "hash")
 """A type is stored as its place here."""
@@ -16,8 +16,9 @@ _MEMBER = struct.Struct(">IId")
 _FIRST_MEMBER = KEY_HEAD.size + 1
 _PER_MEMBER = 64
 """About the bytes that a member takes in a large index, beside its name and its value."""
-MEMBERS_PER_RECORD = 500
-"""One call puts a whole record back, and must not hold up the server."""
+_MEMBERS_PER_RECORD = 500
+BYTES_PER_CALL = 1 << 16
+"""One call puts whole records back, member by member, and must not hold up the server."""
 
 
 @attrs.frozen
@@ -49,10 +50,9 @@ def _bodies(removal: Removal) -> Iterator[bytes]:
     count, pack = len(removal.members), _MEMBER.pack
     values, expiries = removal.values or [b""] * count, removal.field_expiries_ms or [0] * count
     rows = zip(removal.members, values, expiries, strict=True)
-    while some := list(itertools.islice(rows, MEMBERS_PER_RECORD)):
-        data = b"".join(
-            [pack(len(name), len(value), ends) + name + value for name, value, ends in some]
-        )
+    packed = [pack(len(name), len(value), ends) + name + value for name, value, ends in rows]
+    for span in spans(packed, _MEMBERS_PER_RECORD, BYTES_PER_CALL):
+        data = b"".join(some := packed[span])
         size = len(data) + len(some) * (_PER_MEMBER - _MEMBER.size)
         yield KEY_HEAD.pack(size, removal.expiry_ms) + bytes([_TYPES.index(removal.type)]) + data
 

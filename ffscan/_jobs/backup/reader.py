@@ -1,4 +1,7 @@
-"""Reading the last record of each key from a backup of any size, in flat memory."""
+"""Reading the records that count from a backup of any size, in flat memory.
+
+Those are the last record of each whole key, and every record of pruned members.
+"""
 
 import array
 import bisect
@@ -15,7 +18,7 @@ import trio
 from ffscan._errors import ConfigError
 from ffscan._jobs.backup import format
 from ffscan._jobs.backup.file import BackupError, opened, require_known_version
-from ffscan._jobs.backup.format import HEADER_SIZE, Record, RecordKind
+from ffscan._jobs.backup.format import HEADER_SIZE, KEY_HEAD, Record, RecordKind
 
 T = TypeVar("T")
 
@@ -44,12 +47,14 @@ class Reader:
         self._length = header.length if header else os.fstat(file.fileno()).st_size
         self.damaged_bytes = 0 if header else HEADER_SIZE
         self.records = 0
+        self.has_members = False
 
     async def survey(self, db: int) -> None:
         """Read it all once. Raises `ConfigError` unless all records can go to database `db`."""
         self._names.execute("CREATE TABLE records (key BLOB)")
         self._names.execute("CREATE TABLE hashes (part INTEGER, hashes BLOB)")
         self._names.execute("CREATE INDEX parts ON hashes (part)")
+        self._names.execute("CREATE TABLE expiries (key BLOB PRIMARY KEY, ms REAL) WITHOUT ROWID")
         steps = itertools.chain(self._survey(db), self._list_keys_if_any_repeats())
         while await self._in_thread(lambda: next(steps, False)):
             pass
@@ -69,7 +74,12 @@ class Reader:
                         f"database {db}; name database {saved_db} in the URL"
                     )
             self.records += len(records)
-            hashes += [hash(record[2]) for record in records]
+            if _are_members(records):
+                self.has_members = True
+                expiries = [(key, KEY_HEAD.unpack_from(body)[1]) for _, _, key, body in records]
+                self._names.executemany("REPLACE INTO expiries VALUES (?, ?)", expiries)
+            else:
+                hashes += [hash(record[2]) for record in records]
             if len(hashes) >= _HASHES_AT_ONCE:
                 self._put_away(hashes)
             yield True
@@ -112,9 +122,20 @@ class Reader:
                 dropped.add(superseded[0] - count - 1)
                 superseded = numbers.fetchone()
             count += len(records)
+            if _are_members(records):
+                yield [self._with_last_expiry(each) for each in records]
+                continue
             yield [it for at, it in enumerate(records) if at not in dropped] if dropped else records
         if count != self.records:
             raise BackupError(f"backup {self._path} changed while it was read; try again")
+
+    def _with_last_expiry(self, record: Record) -> Record:
+        """The application may have changed an index's expiry between two of its records."""
+        kind, db, key, body = record
+        last = self._names.execute("SELECT ms FROM expiries WHERE key = ?", [key]).fetchone()
+        size, expiry = KEY_HEAD.unpack_from(body)
+        head = KEY_HEAD.pack(size, last[0] if last else expiry)
+        return kind, db, key, head + body[KEY_HEAD.size :]
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         try:
@@ -126,6 +147,11 @@ class Reader:
                 f"cannot list the backup's keys in a temporary file: {error}; "
                 "set TMPDIR to a folder that has room"
             ) from None
+
+
+def _are_members(block: list[Record]) -> bool:
+    """A block's records are all of one kind."""
+    return bool(block) and block[0][0] == RecordKind.PRUNED
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import enum
 import functools
 import inspect
 import itertools
@@ -20,9 +19,12 @@ from ffscan._io import faults
 from ffscan._io.client import PATIENCE, Client, check_client
 from ffscan._io.touching import leaving_idle_times
 from ffscan._jobs.backup.file import BackupError, FileName, check_file_name
-from ffscan._jobs.backup.format import KEY_HEAD, Record
+from ffscan._jobs.backup.format import KEY_HEAD, Record, RecordKind
+from ffscan._jobs.backup.members import BYTES_PER_CALL, members_in
 from ffscan._jobs.backup.payloads import differ_only_in_order, fingerprint
 from ffscan._jobs.backup.reader import Reader, open_reader
+from ffscan._jobs.backup.result import Fate, Restored
+from ffscan._jobs.backup.room import has_room, no_room, size_of
 from ffscan._keyspace.easing import Easing
 from ffscan._keyspace.primaries import Primaries, refuse_replica
 from ffscan._keyspace.rounds import write_until_it_lasts
@@ -39,43 +41,18 @@ from ffscan.state._filter import Patterns
 from ffscan.state._replies import has_errors
 
 RESTORE = RowScript(__package__, "restore.lua")
+RESTORE_MEMBERS = RowScript(__package__, "restore_members.lua")
+_PRUNED = b"%d" % RecordKind.PRUNED
 _CHUNKS_AT_ONCE = 3
 _MAX_NAMED = 20
-_SPARE = 1 << 20
-"""Bytes that a restore leaves free below `maxmemory`."""
-_PER_KEY = 64
-"""About the bytes that a key takes in the server's tables."""
+_WARNINGS = {
+    Fate.NEWER: "is different now, and is left alone",
+    Fate.UNREADABLE: "has a value that the server cannot read",
+    Fate.OTHER_TYPE: "has another type now, and is left alone",
+}
 
-
-class Fate(enum.IntEnum):
-    """What restore.lua answers for one key."""
-
-    RESTORED = 1
-    SAME = 0
-    NEWER = -1
-    EXPIRED = -2
-    UNREADABLE = -3
-
-
-@attrs.frozen(kw_only=True)
-class Restored:
-    """How far a call of `restore_keys` has come.
-
-    Attributes:
-        keys: Those that were restored since the last call of `on_progress`. Empty in the result.
-        sizes: The bytes of memory that each of `keys` took when it was saved.
-        restored: How many keys have got their value or their expiry back or, in a dry run, would.
-        same: How many were already as the backup has them.
-        newer: How many exist and are different now, and were left alone.
-        expired: How many would have expired by now, and were not put back.
-    """
-
-    keys: list[bytes] = attrs.field(factory=list, repr=False)
-    sizes: list[int] = attrs.field(factory=list, repr=False)
-    restored: int = 0
-    same: int = 0
-    newer: int = 0
-    expired: int = 0
+_Item = tuple[bytes, bytes | None, int]
+"""A key, one of its members or None for the whole, and the bytes that this takes."""
 
 
 @must_be_awaited
@@ -91,13 +68,15 @@ async def restore_keys(
     on_progress: Callable[[Restored], object] | None = None,
     patience: float = PATIENCE,
 ) -> Restored:
-    """Put back the keys that `delete_keys` or `expire_keys` saved. It is safe to run twice.
+    """Put back what `delete_keys`, `expire_keys` or `prune_members` saved.
+
+    It is safe to run twice.
 
     Args:
         client: A client from `ffscan.connect`, for the database that the backup is of.
         backup: The file.
-        match, exclude: Only the keys whose names fit, as for `scan`.
-        replace: Also overwrite keys that exist and are different now.
+        match, exclude: Only the keys, or indexes, whose names fit, as for `scan`.
+        replace: Also overwrite keys, scores and values that exist and are different now.
         dry_run: Write nothing, and report what would be restored.
         allow_eviction: Go on although a server has no room for the keys.
         on_progress: Called with `Restored` after each chunk, and awaited if need be.
@@ -125,15 +104,15 @@ async def restore_keys(
     with open_reader(Path(backup)) as reader, leaving_idle_times():
         await reader.survey(client.parts.nodes.endpoint.db)
         await job.run(reader)
-    problems = []
+    problems, noun = [], "member" if reader.has_members else "key"
     if reader.damaged_bytes:
         problems.append(
-            f"backup {backup} is damaged or cut short, and the keys in "
+            f"backup {backup} is damaged or cut short, and the {noun}s in "
             f"{format_size(reader.damaged_bytes)} of it cannot be read; look for a sound copy"
         )
     if unreadable := job.counts[Fate.UNREADABLE]:
         problems.append(
-            f"the server cannot read the values of {plural(unreadable, 'key')}; restore them to "
+            f"the server cannot read the values of {plural(unreadable, noun)}; restore them to "
             "the kind of server that they came from, as new or newer, and with the same modules"
         )
     if problems:
@@ -142,31 +121,23 @@ async def restore_keys(
     return job.so_far([])
 
 
-def has_room(server: Vitals, rows: list[Row]) -> bool:
-    """Whether it is seen to have room for these keys, and for the buffers that bring them."""
-    limit = server.number("maxmemory")
-    if not limit or not rows:
-        return bool(server.policy) or not rows
-    used = server.number("used_memory") - server.number("mem_not_counted_for_evict")
-    need = sum(_size(row) + _PER_KEY + 3 * (len(row[0]) + len(row[2])) for row in rows)
-    return used + need + _SPARE <= limit
+def _itemised(rows: list[Row], replies: list[Any]) -> tuple[list[_Item], list[int]]:
+    """The keys or members of these rows, and the fate of each."""
+    if rows[0][1] != _PRUNED:
+        return [(row[0], None, size_of(row)) for row in rows], replies
+    items = list[_Item]()
+    for row in rows:
+        members = members_in(row[2])
+        size = size_of(row) // len(members)
+        items += [(row[0], member, size) for member in members]
+    return items, list(itertools.chain.from_iterable(replies))
 
 
-def _no_room(server: Vitals) -> ServerError:
-    problem = "does not tell how much room it has; grant +info"
-    if server.policy:
-        effect = "refuse writes" if server.policy == "noeviction" else "evict others"
-        problem = (
-            f"is so near its maxmemory that more keys would make it {effect}; "
-            "make room and restore again"
-        )
-    return ServerError(
-        f"{server.address} {problem}, or set allow_eviction (--allow-eviction)", node=server.address
-    )
-
-
-def _size(row: Row) -> int:
-    return int(KEY_HEAD.unpack_from(row[2])[0])
+def _after_lost_reply(reply: Any) -> Any:
+    """What is found as saved is taken to be the work of the call whose reply was lost."""
+    if isinstance(reply, list):
+        return [_after_lost_reply(each) for each in reply]
+    return Fate.RESTORED if reply == Fate.SAME else reply
 
 
 @attrs.define(kw_only=True)
@@ -184,7 +155,9 @@ class _Restore:
     counts: collections.Counter[int] = attrs.field(factory=collections.Counter)
     _left: collections.Counter[tuple[int, int]] = attrs.field(factory=collections.Counter)
     """By slot and fate, how many keys are not as saved. A further pass counts those anew."""
+    _named: dict[Fate, set[object]] = attrs.field(factory=lambda: collections.defaultdict(set))
     _passes: int = 0
+    _of_members: bool = False
     _hints: Hints = attrs.field(init=False)
     _primaries: Primaries = attrs.field(init=False)
     _easing: Easing = attrs.field(init=False)
@@ -200,17 +173,21 @@ class _Restore:
         self._primaries = Primaries(self.client)
         self._easing = Easing(self.client, self.patience)
 
-    def so_far(self, restored: list[Row]) -> Restored:
+    def so_far(self, restored: list[_Item]) -> Restored:
         return Restored(
-            keys=[row[0] for row in restored],
-            sizes=[int(KEY_HEAD.unpack_from(row[2])[0]) for row in restored],
+            keys=[key for key, _, _ in restored],
+            sizes=[size for _, _, size in restored],
+            of_members=self._of_members,
+            members=[member for _, member, _ in restored if member is not None],
             restored=self.counts[Fate.RESTORED],
             same=self.counts[Fate.SAME],
             newer=self.counts[Fate.NEWER],
             expired=self.counts[Fate.EXPIRED],
+            other_type=self.counts[Fate.OTHER_TYPE],
         )
 
     async def run(self, reader: Reader) -> None:
+        self._of_members = reader.has_members
         await self._primaries.hear_all()
         if self.dry_run:
             await self._pass(reader, ALL_SLOTS)
@@ -250,16 +227,19 @@ class _Restore:
 
     def _chunks(self, records: list[Record], slots: SlotSet) -> Iterator[list[Row]]:
         """The rows of the wanted keys, in pieces that each go to one node in one call."""
-        rows = {key: (key, b"%d" % kind, body) for kind, _, key, body in records}
         owners, shares = self._primaries.owners(), collections.defaultdict[str, list[Row]](list)
-        keys = self.start.filter.among(list(rows))
+        keys = self.start.filter.among([key for _, _, key, _ in records])
         self._hints.note(keys)
         if slots != ALL_SLOTS:
             keys = [key for key in keys if key_slot(key) in slots]
-        for key in keys:
-            shares[owners[key_slot(key)]].append(rows[key])
+        wanted = set(keys)
+        for kind, _, key, body in records:
+            if key in wanted:
+                shares[owners[key_slot(key)]].append((key, b"%d" % kind, body))
         for share in shares.values():
             size = bytes_per_call(self.client, share[0][0])
+            if share[0][1] == _PRUNED:
+                size = min(size, BYTES_PER_CALL)
             for span in spans([row[0] + row[2] for row in share], MAX_ROWS, size):
                 yield share[span]
 
@@ -273,26 +253,26 @@ class _Restore:
                 return await self._fates(rows, dry_run=False)
         return await self._fates(rows, dry_run=False)
 
-    async def _report(self, rows: list[Row], fates: list[Any]) -> None:
-        restored = rows
-        if fates.count(Fate.RESTORED.value) < len(rows):
-            restored = [row for row, fate in zip(rows, fates, strict=True) if fate == Fate.RESTORED]
-            self._name(rows, fates, Fate.NEWER, "is different now, and is left alone")
-            self._name(rows, fates, Fate.UNREADABLE, "has a value that the server cannot read")
-            self._left.update(
-                (key_slot(row[0]), fate)
-                for row, fate in zip(rows, fates, strict=True)
-                if fate < Fate.SAME
-            )
+    async def _report(self, rows: list[Row], replies: list[Any]) -> None:
+        restored, fates = _itemised(rows, replies)
+        if fates.count(Fate.RESTORED.value) < len(fates):
+            pairs = list(zip(restored, fates, strict=True))
+            restored = [item for item, fate in pairs if fate == Fate.RESTORED]
+            self._left.update((key_slot(item[0]), fate) for item, fate in pairs if fate < Fate.SAME)
+            for (key, member, _), fate in pairs:
+                if fate in _WARNINGS:
+                    self._name(key, None if fate == Fate.OTHER_TYPE else member, Fate(fate))
         # Each key that a further pass finds as saved has been counted by the first.
         self.counts.update(fates if self._passes == 1 else [it for it in fates if it != Fate.SAME])
         if self.on_progress and inspect.isawaitable(it := self.on_progress(self.so_far(restored))):
             await it
 
-    def _name(self, rows: list[Row], fates: list[Any], fate: Fate, words: str) -> None:
-        keys = [row[0] for row, each in zip(rows, fates, strict=True) if each == fate]
-        for key in keys[: max(0, _MAX_NAMED - self.counts[fate])]:
-            log.warning("%s %s", printable(key[:200]), words)
+    def _name(self, key: bytes, member: bytes | None, fate: Fate) -> None:
+        named = self._named[fate]
+        if len(named) < _MAX_NAMED and (key, member) not in named:
+            named.add((key, member))
+            name = key[:200] if member is None else b"%b in %b" % (member[:200], key[:200])
+            log.warning("%s %s", printable(name), _WARNINGS[fate])
 
     async def _require_room(self, rows: list[Row]) -> Vitals:
         if has_room(server := await self._vitals(rows), rows):
@@ -300,7 +280,7 @@ class _Restore:
         rows_to_write = await self._to_be_written(rows)
         if has_room(server := await self._vitals(rows), rows_to_write):
             return server
-        raise _no_room(server)
+        raise no_room(server)
 
     async def _require_room_everywhere(self, rows: list[Row]) -> None:
         """For rows that their node has not taken. A redirect may lead them to any primary."""
@@ -311,11 +291,12 @@ class _Restore:
         rows = await self._to_be_written(rows)
         for server in self._primaries.latest.values():
             if not has_room(server, rows):
-                raise _no_room(server)
+                raise no_room(server)
 
     async def _to_be_written(self, rows: list[Row]) -> list[Row]:
-        fates = await self._fates(rows, dry_run=True)
-        return [row for row, fate in zip(rows, fates, strict=True) if fate == Fate.RESTORED]
+        replies = await self._fates(rows, dry_run=True)
+        fates = [each if isinstance(each, list) else [each] for each in replies]
+        return [row for row, each in zip(rows, fates, strict=True) if Fate.RESTORED in each]
 
     async def _vitals(self, rows: list[Row]) -> Vitals:
         address = self.client.node_for(rows[0][0])
@@ -336,10 +317,11 @@ class _Restore:
         """Try again for as long as a fault may pass."""
         options = int(self.replace), int(dry_run)
         deadline = trio.current_time() + self.patience
-        if dry_run:
+        script = RESTORE_MEMBERS if rows[0][1] == _PRUNED else RESTORE
+        if dry_run and script is RESTORE:
             head = KEY_HEAD.size
             rows = [(key, kind, body[:head] + fingerprint(body[head:])) for key, kind, body in rows]
-        replies = await RESTORE.together(self.client, options, rows)
+        replies = await script.together(self.client, options, rows)
         for misses in itertools.count():
             if ALONE not in replies and not has_errors(replies):
                 break
@@ -363,8 +345,8 @@ class _Restore:
             again = [rows[at] for at in failed]
             if not (dry_run or self.allow_eviction):
                 await self._require_room_everywhere(again)
-            later = await RESTORE.alone(self.client, options, again)
+            later = await script.alone(self.client, options, again)
             for at, reply in zip(failed, later, strict=True):
                 was_lost = at in errors and errors[at].code == faults.LOST and not dry_run
-                replies[at] = Fate.RESTORED if was_lost and reply == Fate.SAME else reply
+                replies[at] = _after_lost_reply(reply) if was_lost else reply
         return replies

@@ -1,17 +1,12 @@
 """The scanners that a config file calls `delete` and `expire`."""
 
-import contextlib
-import secrets
-import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import ClassVar
 
 import attrs
 
 from ffscan import _checks
 from ffscan._findings import Finding
-from ffscan._jobs.backup.file import BackupFile, open_backup
+from ffscan._jobs.backup.file import backup_for_one_cycle
 from ffscan._jobs.cleaning.job import BackupChoice, Changes, Cleaning
 from ffscan._jobs.cleaning.saving import MAX_KEY_SIZE
 from ffscan._jobs.cleaning.writes import Delete, Expire, Write
@@ -97,7 +92,7 @@ class _CleaningScanner:
         # Trust is for the primaries of the first cycle. Nobody has vouched for a later failover.
         trusted = ctx.shared("trusted", set[str])
         # The job has its own patience.
-        with ctx.without_deadline(), _backup_for_one_cycle(job) as file:
+        with ctx.without_deadline(), backup_for_one_cycle(job.backup, job.dry_run) as file:
             done = await job.run(ctx.client, None, recorder.record, pace, trusted, file=file)
         ctx.record(evicted=done.surroundings.evicted or 0)
         details = [("unvouched", reason) for reason in done.unvouched]
@@ -116,23 +111,6 @@ class _CleaningScanner:
         ctx.record(ScanResult(findings=findings))
         if done.state.gaps and not (done.unvouched or done.unsaved):
             raise uncovered(done.state)
-
-
-@contextlib.contextmanager
-def _backup_for_one_cycle(job: Cleaning) -> Iterator[BackupFile | None]:
-    """A file whose name no other cycle or process has. It is removed if it stays empty."""
-    if job.dry_run or not job.backup:
-        yield None
-        return
-    named = Path(job.backup)
-    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-    path = named.parent / f"{named.stem}-{stamp}-{secrets.token_hex(4)}{named.suffix}"
-    with open_backup(path) as file:
-        try:
-            yield file
-        finally:
-            if file.is_empty:
-                path.unlink(missing_ok=True)
 
 
 @attrs.frozen(kw_only=True)
