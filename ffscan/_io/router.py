@@ -27,6 +27,7 @@ from ffscan._tasks import Owner, back_off, open_nursery
 from ffscan.state import key_slot
 from ffscan.state._budget import USUAL_BYTES, spans
 from ffscan.state._replies import has_errors
+from ffscan.state._slots import SLOT_COUNT, checksums
 from ffscan.state._view import View
 
 CHUNK_ENTRIES = 2000
@@ -76,6 +77,15 @@ class Router:
         """Where commands for `key` are sent at present."""
         slot = _cached_slot(key) if len(key) <= _LONGEST_CACHED else key_slot(key)
         return self._current_owners()[slot]
+
+    def by_node(self, keys: list[bytes]) -> list[list[bytes]]:
+        """The keys, in a list for each address to which some of them are sent at present."""
+        if not self._discovery.view.topology.cluster:
+            return [keys] if keys else []
+        owners, groups = self._current_owners(), collections.defaultdict(list)
+        for key, checksum in zip(keys, checksums(keys), strict=True):
+            groups[owners[checksum % SLOT_COUNT]].append(key)
+        return list(groups.values())
 
     def gauge(self, address: str) -> Gauge:
         """The budget of bytes that all round trips to `address` keep to."""

@@ -7,7 +7,7 @@ local ALONE = -9
 -- Among many rows, one that fails is answered with ALONE. It comes again in a call of its own,
 -- which the server can redirect or refuse in its usual words.
 local function each_row(options, width, handle)
-  if #KEYS == 1 then
+  if #KEYS > 0 and #ARGV == options + width then
     return { handle(unpack(ARGV, options + 1)) }
   end
   local replies, count = {}, 0

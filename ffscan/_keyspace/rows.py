@@ -29,9 +29,13 @@ def bytes_per_call(client: Client, key: bytes) -> int:
 
 
 class RowScript:
-    """A script that is safe to repeat, and is built on rows.lua."""
+    """A script that is safe to repeat, and is built on rows.lua.
 
-    def __init__(self, package: str, name: str) -> None:
+    Each of its rows begins with so many `keys`, which share a slot.
+    """
+
+    def __init__(self, package: str, name: str, keys: int = 1) -> None:
+        self._keys = keys
         files = importlib.resources.files
         parts = files(__package__) / "rows.lua", files(package) / name
         self.source = b"".join(part.read_bytes() for part in parts)
@@ -40,7 +44,7 @@ class RowScript:
     async def together(self, client: Client, options: Command, rows: Sequence[Row]) -> list[Any]:
         """One call to the node of the first key. Gives each row a reply, `ALONE` or a lost link."""
         # A cluster refuses KEYS of several slots, but lets a script reach any key of its node.
-        keys = [] if client.is_cluster else [row[0] for row in rows]
+        keys = [] if client.is_cluster else [key for row in rows for key in row[: self._keys]]
         tail = len(keys), *keys, *options, *itertools.chain.from_iterable(rows)
         for head in ("EVALSHA", self.digest), ("EVAL", self.source):
             (packed,) = pack([head + tail])
@@ -53,7 +57,7 @@ class RowScript:
 
     async def alone(self, client: Client, options: Command, rows: Sequence[Row]) -> list[Any]:
         """A call for each row, which follows redirects and waits out refusals."""
-        calls = [(row[:1], (*options, *row)) for row in rows]
+        calls = [(row[: self._keys], (*options, *row)) for row in rows]
         replies = await client.eval_many(self.source, calls, repeatable=True)
         return [each if isinstance(each, ServerError) else _checked(each, 1)[0] for each in replies]
 

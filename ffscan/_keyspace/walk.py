@@ -6,7 +6,7 @@ is done, so a job needs to know nothing about migrations or failovers.
 
 import contextlib
 import zlib
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Self
 
@@ -85,6 +85,7 @@ class _Place:
     is_filled: trio.Event = attrs.field(factory=trio.Event)
     result: KeyBatch | Error | None = None
     gone: Collection[bytes] = ()
+    is_review: bool = False
 
 
 class _Missed:
@@ -133,6 +134,8 @@ class KeyWalk:
     ) -> None:
         self.selector = selector
         self.options = options
+        self.before_review: Callable[[], Awaitable[None]] | None = None
+        """Set by a job whose work outlasts its batch. It returns when all work so far is done."""
         self._columns = columns
         self._saved = self._state = state
         self._send, self._receive = trio.open_memory_channel[_Place](_PAGES_AHEAD)
@@ -166,6 +169,8 @@ class KeyWalk:
         if not self._is_closed:
             with trio.CancelScope() as self._wait:
                 place = self._next = self._next or await self._receive.receive()
+                if place.is_review and self.before_review:
+                    await self.before_review()
                 place.is_awaited.set()
                 await place.is_filled.wait()
         if self._is_closed:
@@ -229,7 +234,7 @@ class KeyWalk:
         while True:
             if self._state.remaining:
                 await self._scan(nursery, second_look, missed)
-            place = _Place()
+            place = _Place(is_review=True)
             await self._send.send(place)
             await place.is_awaited.wait()  # The job has handled every batch.
             before = self.state

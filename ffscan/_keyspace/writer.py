@@ -92,7 +92,7 @@ class Writer:
                 self.spent += len(keys) - len(unanswered)
                 if self.limit is not None:
                     await self.report([])
-                async with _outlasting_cancellation():
+                async with outlasting_cancellation():
                     settled = settle(keys, await send(keys, not misses), unanswered)
                     self.walk.note_gone(settled.gone)
                     self.changed += len(settled.changed)
@@ -154,7 +154,7 @@ def settle(keys: list[bytes], replies: list[Any], unanswered: set[bytes]) -> Set
 
 
 @contextlib.asynccontextmanager
-async def _outlasting_cancellation() -> AsyncIterator[None]:
+async def outlasting_cancellation() -> AsyncIterator[None]:
     """A block that a cancellation reaches only after a short grace. None begins once cancelled."""
     await trio.lowlevel.checkpoint_if_cancelled()
     scope = trio.CancelScope(shield=True)

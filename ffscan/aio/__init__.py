@@ -8,6 +8,7 @@ from ffscan._awaiting import must_be_awaited
 from ffscan._jobs.backup import restore
 from ffscan._jobs.cleaning import calls
 from ffscan._jobs.keys import pages
+from ffscan._jobs.prune import calls as pruning
 from ffscan._jobs.stats import census
 from ffscan._scan import members
 from ffscan.aio._client import Client, bridged, bridged_scan, connect
@@ -21,6 +22,7 @@ __all__ = [
     "delete_keys",
     "expire_keys",
     "key_stats",
+    "prune_members",
     "restore_keys",
     "run_scanners",
     "scan",
@@ -34,4 +36,5 @@ scan_step = bridged(pages.scan_step)
 key_stats = bridged(census.key_stats)
 delete_keys = must_be_awaited(bridged(calls.delete_keys))
 expire_keys = must_be_awaited(bridged(calls.expire_keys))
+prune_members = must_be_awaited(bridged(pruning.prune_members))
 restore_keys = must_be_awaited(bridged(restore.restore_keys))

@@ -92,9 +92,13 @@ ALL_SLOTS = SlotSet.span(0, SLOT_COUNT)
 
 def keys_within(keys: list[bytes], slots: SlotSet) -> list[bytes]:
     """The keys that lie in `slots`. Unless some have hash tags, no Python code runs per key."""
+    return list(itertools.compress(keys, map(_by_checksum(slots).__getitem__, checksums(keys))))
+
+
+def checksums(keys: list[bytes]) -> Iterator[int]:
+    """For each key, the number whose remainder by `SLOT_COUNT` is its slot."""
     hashed = [hash_tag(key) or key for key in keys] if b"{" in b"".join(keys) else keys
-    checksums = map(binascii.crc_hqx, hashed, itertools.repeat(0))
-    return list(itertools.compress(keys, map(_by_checksum(slots).__getitem__, checksums)))
+    return map(binascii.crc_hqx, hashed, itertools.repeat(0))
 
 
 @functools.lru_cache(maxsize=64)

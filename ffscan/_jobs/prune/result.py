@@ -8,7 +8,7 @@ from ffscan.state import ScanState
 
 @attrs.frozen(kw_only=True)
 class IndexFamily:
-    """The selected indexes that fit `pattern`, and what this call has seen of them.
+    """The selected indexes of one `type` that fit `pattern`, and what this call has seen of them.
 
     Attributes:
         indexes: How many there are.
@@ -19,6 +19,7 @@ class IndexFamily:
     """
 
     pattern: str
+    type: str = "set"
     indexes: int = 0
     members: int = 0
     dead: int = 0
@@ -34,14 +35,17 @@ class Pruned:
         state: Resuming from here skips no member that is still to be removed.
         removals: Each index with the members that have left it for good since the last call of
             `on_progress`. Empty in the result.
-        removed: How many members this call has removed or, in a dry run, would have.
+        removed: How many members this call has removed or, in a dry run, would have. They include
+            those that an interrupted run had left in a journal.
         put_back: How many it has put back, because their keys came back or were out of reach.
         examined: How many members it has looked up.
-        spent: How much of `limit` is used: `removed`, and the members that are out for now.
+        spent: How much of `limit` is used: the members that this call has taken out, for good or
+            for now.
         limit_reached: Whether it stopped at `limit`, with a member left to remove.
-        families: The families of the selected indexes, with the most dead members first.
+        families: The families of the selected indexes, with the most dead members first. Empty
+            until the job has ended, like `unresolved`.
         unresolved: The patterns of those that were left alone, since none of their members has a
-            key.
+            key. The slots of their indexes are gaps in `state`.
         backup_id: The number that identifies the job's backup, if it has one.
         surroundings: The database, the others that hold keys, and how many keys were evicted.
     """

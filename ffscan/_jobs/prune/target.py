@@ -1,7 +1,12 @@
 """Which key a member names."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Container, Sequence
+from typing import Self
 
+import attrs
+
+from ffscan import _checks
 from ffscan._errors import ConfigError
 from ffscan._io.guard import to_bytes
 
@@ -11,9 +16,63 @@ PLACEHOLDER = b"{member}"
 
 
 def check_target(name: str, target: object) -> None:
-    if callable(target):
-        return
-    if not isinstance(target, str | bytes) or PLACEHOLDER not in to_bytes(target):
+    if _checks.is_async(target):
+        raise ConfigError(f"{name} is called for every member, so it must be a plain function")
+    is_template = isinstance(target, str | bytes) and PLACEHOLDER in to_bytes(target)
+    if not (is_template or callable(target)):
         raise ConfigError(
-            f"{name} must contain {{member}}, which stands for each member, as in 'cache:{{member}}'"
+            f"{name} must contain {{member}}, which stands for each member, as in 'user:{{member}}'"
         )
+
+
+def keys_by_template(template: Sequence[bytes], members: list[bytes]) -> list[bytes]:
+    """`template` is the text around each `{member}`."""
+    if list(template) == [b"", b""]:
+        return members
+    return [member.join(template) for member in members]
+
+
+@attrs.frozen
+class References:
+    """Some members of one index, and the key that each of them names."""
+
+    index: bytes
+    type: str
+    members: list[bytes] = attrs.field(repr=False)
+    keys: list[bytes] = attrs.field(repr=False)
+    template: Sequence[bytes] = ()
+    """Empty if a function has named the keys."""
+    weight: int = 0
+    """About how many bytes a member takes, with its value."""
+
+    @classmethod
+    def of(cls, target: Target, index: bytes, type: str, members: list[bytes], weight: int) -> Self:
+        if not callable(target):
+            template = to_bytes(target).split(PLACEHOLDER)
+            return cls(index, type, members, keys_by_template(template, members), template, weight)
+        named = {member: _checked(target(index, member)) for member in members}
+        keys = {member: key for member, key in named.items() if key is not None}
+        return cls(index, type, list(keys), list(keys.values()), (), weight)
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, span: slice) -> Self:
+        return attrs.evolve(self, members=self.members[span], keys=self.keys[span])
+
+    def naming(self, keys: Container[bytes]) -> Self:
+        """Those that name one of these keys."""
+        return self._only(list(map(keys.__contains__, self.keys)) if keys else [])
+
+    def not_naming(self, keys: Container[bytes]) -> Self:
+        return self._only([key not in keys for key in self.keys]) if keys else self
+
+    def _only(self, mask: list[bool]) -> Self:
+        members, keys = (list(itertools.compress(each, mask)) for each in (self.members, self.keys))
+        return attrs.evolve(self, members=members, keys=keys)
+
+
+def _checked(key: object) -> bytes | None:
+    if key is not None and not isinstance(key, bytes | str):
+        raise ConfigError(f"target must return a key's name or None, not {type(key).__name__}")
+    return None if key is None else to_bytes(key)

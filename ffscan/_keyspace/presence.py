@@ -1,0 +1,89 @@
+"""Whether keys exist, with the core's evidence for each that does not. No idle time is touched."""
+
+import itertools
+from typing import NamedTuple, Self
+
+from ffscan._errors import ServerError
+from ffscan._io import faults
+from ffscan._io.client import Client
+from ffscan._io.lookup import look_up
+from ffscan._keyspace.rows import MAX_ROWS, bytes_per_call
+from ffscan._scan.observe import patient_survey
+from ffscan._tasks import for_each
+from ffscan.state import ALL_SLOTS, SlotSet, Topology
+from ffscan.state._budget import spans
+from ffscan.state._replies import expect
+from ffscan.state._rule import standing, still
+from ffscan.state._slots import keys_within
+
+_NODES_AT_ONCE = 32
+
+
+class Sighting(NamedTuple):
+    """What a look at some keys has shown. Those that are in neither set were not there."""
+
+    present: set[bytes]
+    unknown: set[bytes]
+
+
+async def glance(client: Client, keys: list[bytes], *, expects_none: bool = False) -> Sighting:
+    """Look without evidence, so a key that is not there may merely be out of reach.
+
+    `expects_none` changes no answer. It is quicker if few of the keys exist, and slower otherwise.
+    """
+    found = Sighting(set(), set())
+
+    async def ask(some: list[bytes]) -> None:
+        (replies,) = await look_up(client.parts.router, some, [("EXISTS",)])
+        if replies.count(0) + replies.count(1) == len(replies):
+            found.present.update(itertools.compress(some, replies))
+            return
+        for key, reply in zip(some, replies, strict=True):
+            if isinstance(reply, ServerError) and faults.may_pass(reply):
+                found.unknown.add(key)
+            elif isinstance(reply, ServerError):
+                raise reply
+            elif expect(reply, int):
+                found.present.add(key)
+
+    if keys and expects_none and not client.is_cluster:
+        keys = await _not_ruled_out(client, keys)
+    await for_each(client.parts.router.by_node(keys), ask, at_once=_NODES_AT_ONCE)
+    return found
+
+
+async def _not_ruled_out(client: Client, keys: list[bytes]) -> list[bytes]:
+    """On one server, an EXISTS of many keys that answers 0 settles them all."""
+    runs = [keys[span] for span in spans(keys, MAX_ROWS, bytes_per_call(client, keys[0]))]
+    counts = await client.pipeline([("EXISTS", *run) for run in runs], raise_on_error=False)
+    return [key for run, count in zip(runs, counts, strict=True) if count != 0 for key in run]
+
+
+class Presence:
+    """Looks at keys between two surveys. The survey after one look is the one before the next."""
+
+    def __init__(self, client: Client, patience: float, survey: Topology) -> None:
+        self._client = client
+        self._patience = patience
+        self._latest = survey
+
+    @classmethod
+    async def begin(cls, client: Client, patience: float) -> Self:
+        return cls(client, patience, await patient_survey(client, patience))
+
+    @property
+    def migrating(self) -> SlotSet:
+        """The slots whose keys could be on two nodes at the latest survey."""
+        return self._latest.open
+
+    async def look(self, keys: list[bytes], *, expects_none: bool = False) -> Sighting:
+        """A key that was not found is unknown, unless its slot has been still.
+
+        Several tasks may look at once. Raises `ServerError` if the nodes stay away.
+        """
+        before = self._latest
+        found = await glance(self._client, keys, expects_none=expects_none)
+        after = self._latest = await patient_survey(self._client, self._patience)
+        if unsettled := ALL_SLOTS - still(standing(before), standing(after)):
+            found.unknown.update(set(keys_within(keys, unsettled)) - found.present)
+        return found
