@@ -15,6 +15,7 @@ from ffscan._reports.growth import Change, Growth
 from ffscan._text import plural, printable
 from ffscan._units import format_duration, format_size
 
+_MUCH_IN_SETS = 100_000
 _HORIZONS = {60: "a minute", 3600: "an hour", 86_400: "a day", 604_800: "a week"}
 
 
@@ -92,6 +93,23 @@ def flags(family: Family) -> str:
     for each in family.exclude:
         words += "--exclude", each
     return shlex.join(map(printable, words))
+
+
+def leak_hint(stats: KeyStats) -> str:
+    """A pointer to `prune` if sets and sorted sets take much of the memory, or else ""."""
+    in_families = sum(
+        (each.bytes or 0) * (each.types.get("set", 0) + each.types.get("zset", 0)) // each.keys
+        for each in stats.families
+        if each.keys
+    )
+    in_big_keys = sum(each.bytes for each in stats.biggest if each.type in ("set", "zset"))
+    size = max(in_families, in_big_keys)
+    if not stats.bytes or size < max(_MUCH_IN_SETS, stats.bytes / 4):
+        return ""
+    return (
+        f"Sets and sorted sets take about {percent(size, stats.bytes)} of the keys' memory. "
+        "`ffscan prune URL` looks for members whose keys are gone, and writes nothing."
+    )
 
 
 def memory(stats: KeyStats) -> str:

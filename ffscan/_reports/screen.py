@@ -77,6 +77,9 @@ class _Tables:
             if stats.slots:
                 self._balance()
             self._flags()
+        if hint := words.leak_hint(self._report.whole):
+            self._console.print()
+            self._print(Text(hint))
         if self._report.verdict:
             self._violations()
 
