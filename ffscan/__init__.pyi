@@ -34,6 +34,9 @@ from ._jobs.keys.pages import scan as scan
 from ._jobs.keys.pages import scan_step as scan_step
 from ._jobs.keys.scanner import KeyspaceScanner as KeyspaceScanner
 from ._jobs.prune.calls import prune_members as prune_members
+from ._jobs.prune.leaks.result import Leak as Leak
+from ._jobs.prune.leaks.result import Leaks as Leaks
+from ._jobs.prune.leaks.search import find_leaks as find_leaks
 from ._jobs.prune.result import Pruned as Pruned
 from ._jobs.stats.census import key_stats as key_stats
 from ._jobs.stats.result import KeyStats as KeyStats

@@ -9,6 +9,7 @@ from ffscan._jobs.backup import restore
 from ffscan._jobs.cleaning import calls
 from ffscan._jobs.keys import pages
 from ffscan._jobs.prune import calls as pruning
+from ffscan._jobs.prune.leaks import search
 from ffscan._jobs.stats import census
 from ffscan._scan import members
 from ffscan.aio._client import Client, bridged, bridged_scan, connect
@@ -21,6 +22,7 @@ __all__ = [
     "connect",
     "delete_keys",
     "expire_keys",
+    "find_leaks",
     "key_stats",
     "prune_members",
     "restore_keys",
@@ -34,6 +36,7 @@ scan = bridged_scan(pages.scan)
 scan_members = bridged_scan(members.scan_members)
 scan_step = bridged(pages.scan_step)
 key_stats = bridged(census.key_stats)
+find_leaks = bridged(search.find_leaks)
 delete_keys = must_be_awaited(bridged(calls.delete_keys))
 expire_keys = must_be_awaited(bridged(calls.expire_keys))
 prune_members = must_be_awaited(bridged(pruning.prune_members))
