@@ -61,7 +61,7 @@ def as_table(rows: list[tuple[Leak, str]]) -> str:
 
 def closing_lines(found: Leaks) -> list[str]:
     lines = [
-        f"{'other databases were' if db is None else f'database {db} was'} not searched in full: {why}"
+        why if db is None else f"database {db} was not searched in full: {why}"
         for db, why in found.missed.items()
     ]
     if found.dbs:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import subprocess
 import sys
 import uuid
@@ -69,7 +68,7 @@ def innocents():
     users = [uid(n, "user") for n in range(300)]
     guests = [uid(n, "guest") for n in range(300)]
     days = [f"2026-{month:02}-{day:02}" for month in range(1, 13) for day in range(1, 29)]
-    words = [a + b for a in ("red", "blue", "green", "dark") * 1 for b in "abcdefghijklmnop"]
+    words = [a + b for a in ("red", "blue", "green", "dark") for b in "abcdefghijklmnop"]
     return [
         ("SADD", "lottery", *range(1, 900)),
         ("SADD", "app:ratings", *range(1, 900)),
@@ -86,6 +85,14 @@ def innocents():
         ("SADD", "newsletter:subscribers", *guests),
         ("ZADD", "leaderboard", *(word for each in guests for word in (1, each))),
         *cached(f"cart:{each}" for each in guests[::5]),
+        *[
+            ("SADD", f"fan:{n % 40}:{name}", n)
+            for n in range(9000, 9400)
+            for name in ("muted", "pals")
+        ],
+        *cached(f"fan:{n}" for n in range(9000, 9400, 4)),
+        ("SADD", "account:banned", *(uid(n, "a") for n in range(100))),
+        *cached(f"account:{uid(n, 'a')}" for n in range(90, 400)),
         ("SADD", "product:featured", *range(5000, 5200)),
         *cached(f"product:{n}" for n in range(5150, 6000)),
         ("SADD", "healthy:index", *(f"healthy:{sha(n)}" for n in range(500))),
@@ -110,8 +117,12 @@ def test_every_layout_is_found_among_innocent_families(deployment):
             *magento(),
             *spring_data("people", [uid(n, "p") for n in range(400)]),
             *spring_data("ticket", list(range(1, 401))),
-            *layout(lambda n: f"conj:{tables[n % 3]}:id={n % 90}", str, [f"q:{x}" for x in ids("q")]),
-            *layout(lambda n: f"shop:\1tags\1t{n % 7}", str, [f"shop:page-{n}" for n in range(600)]),
+            *layout(
+                lambda n: f"conj:{tables[n % 3]}:id={n % 90}", str, [f"q:{x}" for x in ids("q")]
+            ),
+            *layout(
+                lambda n: f"shop:\1tags\1t{n % 7}", str, [f"shop:page-{n}" for n in range(600)]
+            ),
             *layout(
                 lambda n: f"lara_cache_tag:{laravel[n % 3]}:entries",
                 "lara_cache_{}".format,
@@ -131,8 +142,8 @@ def test_every_layout_is_found_among_innocent_families(deployment):
         ("people:*:*", "people:{member}"),
         ("ticket", "ticket:{member}"),
         ("ticket:*:*", "ticket:{member}"),
-        ("conj:*:*", "{member}"),
-        ("shop:*", "{member}"),
+        ("conj:*:id=*", "{member}"),
+        ("shop:?tags?*", "{member}"),
         ("lara_cache_tag:*:entries", "lara_cache_{member}"),
         ("bycolor:*", "doc:{{member}}:body"),
         ("jobs:pending", "job:{member}:data"),
@@ -180,8 +191,8 @@ def test_an_index_that_names_two_families_is_not_pruned_by_one(server):
 
 def test_a_selection_narrows_the_indexes_and_not_their_keys(server):
     server.pipe(magento())
-    (leak,) = find(server, match="zc:ti:69d_[CM]*", exclude="*MAGE").leaks
-    assert (leak.match, leak.exclude, leak.members) == ("zc:ti:69d_[CM]*", ("*MAGE",), 200)
+    (leak,) = find(server, match="zc:ti:69d_[CM]*", exclude="*X").leaks
+    assert (leak.match, leak.exclude, leak.members) == ("zc:ti:69d_[CM]*", ("*X",), 400)
     with pytest.raises(ffscan.ConfigError, match="no index"):
         find(server, type="list")
 
@@ -194,7 +205,7 @@ def test_the_printed_commands_mend_every_database_and_spare_other_sets(server):
     assert "databases 0, 3" in looked.stderr
     for line in looked.stdout.splitlines():
         command = json.loads(line)["command"].replace("ffscan", f"{sys.executable} -m ffscan", 1)
-        subprocess.run(["bash", "-c", f"{command} --yes --grace 0.1"], check=False, env=os.environ)
+        subprocess.run(["bash", "-c", f"{command} --yes --grace 0.1"], check=False)
     left = server.pipe(
         [("SELECT", 3), ("SCARD", "people"), ("SCARD", f"people:{ids[1]}:idx"), ("SELECT", 0)]
     )
@@ -213,6 +224,24 @@ def test_the_table_has_no_password_and_nothing_is_written(server):
         f"ffscan prune redis://reader@127.0.0.1:{server.port}/0 --match 'zc:ti:*' --type set "
         "--target 'zc:k:{member}'\n"
     ) in looked.stdout
+
+
+def test_a_search_that_cannot_list_the_databases_is_not_clean(server):
+    server.call("ACL", "SETUSER", "blind", "on", ">x", "~*", "+@all", "-info")
+    looked = cli("prune", f"redis://blind:x@127.0.0.1:{server.port}")
+    server.call("ACL", "DELUSER", "blind")
+    assert looked.returncode == 3
+    assert "grant +info" in looked.stderr
+
+
+def test_no_idle_time_changes(server):
+    server.pipe([("SADD", "all", *(f"page:{n}" for n in range(100))), *cached(["page:1"])])
+    for key in "all", "page:1":
+        server.call("RESTORE", key, 0, server.call("DUMP", key), "REPLACE", "IDLETIME", 5000)
+    assert find(server).leaks
+    assert server.call("OBJECT", "IDLETIME", "page:1") >= 5000
+    has_no_touch = b"client|no-touch" in server.call("ACL", "CAT", "connection")
+    assert (server.call("OBJECT", "IDLETIME", "all") >= 5000) == has_no_touch
 
 
 def test_stats_mentions_prune_when_sets_take_much_of_the_memory(server):

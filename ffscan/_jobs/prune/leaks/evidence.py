@@ -5,9 +5,10 @@ a list of users resolves against their carts, though a user without a cart is no
 
 - No other template may find keys for the members that this one calls dead.
 - A member that spells out a whole key, such as `page:7`, needs nothing more.
-- Random ids need related names, or else indexes that look like indexes and list much of a family
-  of expiring keys.
-- Any other ids need related names, and also such a listing.
+- Random ids need two of these signs: the names are related; the indexes look like indexes, by
+  their name or their number; they list most keys of the template. Without related names, those
+  keys must expire too.
+- Any other ids need related names, and indexes that list most of a family of expiring keys.
 """
 
 import itertools
@@ -31,7 +32,8 @@ _SPELT_OUT = re.compile(rb"[A-Za-z].*[:/|._#-].|[:/|].*[A-Za-z]", re.DOTALL)
 _OF_INDEXES = {"id", "idx", "index", "indexe", "tag", "key", "entry", "ref", "dep", "registry"}
 _OF_ANY_KEY = {"data", "entry", "key", "id", "val", "value", "obj", "object", "meta", "cache"}
 _MANY_INDEXES = 10
-_NEARLY_ALL = 0.95
+_BY_CHANCE = 0.75
+"""An unrelated family with keys for more of the dead members than this may be the real one."""
 
 
 def is_random(member: bytes) -> bool:
@@ -56,24 +58,31 @@ def are_related(pattern: str, template: Template) -> bool:
     if "cache" in before + after and "cache" not in ours:
         return False  # What has dropped out of a cache still exists.
     before, after = (
-        [word for word in side if len(word) > 1 and word not in _OF_ANY_KEY] for side in (before, after)
+        [word for word in side if len(word) > 1 and word not in _OF_ANY_KEY]
+        for side in (before, after)
     )
     telling = before[-1:] + after or (["cache"] if "cache" in _stems(template.text) else [])
     return bool(telling) and all(_is_among(word, ours) for word in telling)
 
 
-def best_template(family: IndexFamily, owned: Collection[Template]) -> Template | None:
+def best_template(
+    family: IndexFamily, owned: Collection[Template], is_index: Callable[[bytes], object]
+) -> Template | None:
     """The one template that accounts for the family's live members, if there is one.
 
     `owned` has the templates whose prefix is the very name of an index of theirs.
     """
     members, ttls = family.members, family.ttls
     are_random = mostly(is_random, members)
-    likely = [
-        template
-        for template, live in ttls.items()
-        if live and (are_random or _speaks_for_itself(template, live) or are_related(family.pattern, template))
-    ]
+
+    def is_likely(template: Template) -> bool:
+        if are_random or _speaks_for_itself(template, ttls[template]):
+            return True
+        # `people:age:*` holds the id 30, and `people:age:30` exists, by chance.
+        names_indexes = mostly(is_index, map(template.key, ttls[template]))
+        return are_related(family.pattern, template) and not names_indexes
+
+    likely = [template for template, live in ttls.items() if live and is_likely(template)]
     for template in sorted(likely, key=lambda each: len(each.text)):
         live = ttls[template].keys()
         dead = len(members) - len(live)
@@ -84,8 +93,8 @@ def best_template(family: IndexFamily, owned: Collection[Template]) -> Template 
                 allowed = 0.25 * dead if all(found[each] >= 0 for each in saved) else 0
             elif rival in likely:
                 allowed = 0
-            else:  # Chance explains some of its keys, and the index's own name even all.
-                allowed = dead if template in owned else _NEARLY_ALL * dead
+            else:  # An index that bears the very name of its keys leaves no such doubt.
+                allowed = dead if template in owned else _BY_CHANCE * dead
             if len(saved) > allowed + len(live) / 1000:  # Keys come and go between two lookups.
                 break
         else:
@@ -99,26 +108,32 @@ def belief(pattern: str, indexes: int, template: Template, live: dict[bytes, int
         return "yes"
     are_random = mostly(is_random, live)
     keys_expire = mostly(lambda member: live[member] >= 0, live)
-    if are_related(pattern, template):
-        if not pattern.endswith("*") and _lists_something_else(pattern, template):
-            return "no"
-        if are_random:
-            return "yes"
-        return "if they list most keys" if keys_expire else "no"
     look_like_indexes = indexes >= _MANY_INDEXES or _OF_INDEXES.intersection(_stems(pattern))
+    if are_related(pattern, template):
+        if are_random and (look_like_indexes or pattern.count(":") > 1):
+            return "yes"
+        return "if they list most keys" if are_random or keys_expire else "no"
     if are_random and keys_expire and look_like_indexes and not _plural_in(pattern):
         return "if they list most keys"
     return "no"
 
 
+def lists_something_else(pattern: str, template: Template) -> bool:
+    """As `user:*:following` and `shop:ratings` do, though their names are related to the keys'."""
+    last, theirs = pattern.rpartition(":")[2], _stems(template.text)
+    if "*" in last or not are_related(pattern, template):
+        return False
+    if "*" not in pattern and pattern.count(":") > 1:
+        return False  # Its last part is a value, as in `people:city:athens`.
+    words = _stems(last)
+    if _OF_INDEXES.intersection(words) or (words and _is_among(words[-1], theirs)):
+        return False
+    is_of_one_key = pattern.encode().startswith(template.prefix + b"*")
+    return is_of_one_key or bool(_plural_in(pattern))
+
+
 def _speaks_for_itself(template: Template, live: Collection[bytes]) -> bool:
     return template == WHOLE_KEY and mostly(lambda m: _SPELT_OUT.search(m) or is_random(m), live)
-
-
-def _lists_something_else(pattern: str, template: Template) -> bool:
-    """As `user:*:followers` does, which is no list of `user:{member}`."""
-    noun = _plural_in(pattern)
-    return bool(noun) and not _is_among(noun, _stems(template.text))
 
 
 def _plural_in(pattern: str) -> str:
@@ -131,7 +146,8 @@ def _plural_in(pattern: str) -> str:
 def _is_among(word: str, others: list[str]) -> bool:
     """`sess` counts as `session`."""
     return any(
-        word == other or (min(len(word), len(other)) > 3 and (word.startswith(other) or other.startswith(word)))
+        word == other
+        or (min(len(word), len(other)) > 3 and (word.startswith(other) or other.startswith(word)))
         for other in others
     )
 

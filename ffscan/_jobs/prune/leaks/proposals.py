@@ -2,9 +2,8 @@
 
 import collections
 import itertools
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 
@@ -80,6 +79,7 @@ class Proposal:
 
 def propose(families: list[IndexFamily]) -> Iterator[Proposal]:
     """One proposal for each run of like-named families that share a template."""
+    is_index = {index.key for family in families for index in family.sample}.__contains__
     _forget_back_references(families)
     owned = {
         template
@@ -89,9 +89,14 @@ def propose(families: list[IndexFamily]) -> Iterator[Proposal]:
     }
     groups = collections.defaultdict[tuple[Template, object], list[IndexFamily]](list)
     for family in families:
-        if template := evidence.best_template(family, owned):
+        template = evidence.best_template(family, owned, is_index)
+        if not (template and template.can_be_typed):
+            continue
+        if not evidence.lists_something_else(family.pattern, template):
             parts = _parts(family.pattern)
-            groups[template, (family.type, family.scope, parts[0], min(3, len(parts)))].append(family)
+            groups[template, (family.type, family.scope, parts[0], min(3, len(parts)))].append(
+                family
+            )
     for (template, _), group in groups.items():
         if together := _proposal(group, template, families):
             yield together
@@ -102,11 +107,11 @@ def propose(families: list[IndexFamily]) -> Iterator[Proposal]:
 def _forget_back_references(families: list[IndexFamily]) -> None:
     """A set that lists the indexes in which an id stands is no sign that the id is alive."""
     patterns = [each.pattern for each in families]
-    is_index = _fits(patterns)
+    fits_a_family = _fits(patterns)
     lists_indexes = _fits(
         each.pattern
         for each in families
-        if "*" in each.pattern and evidence.mostly(is_index, each.ttls.get(WHOLE_KEY, ()))
+        if "*" in each.pattern and evidence.mostly(fits_a_family, each.ttls.get(WHOLE_KEY, ()))
     )
     for family in families:
         family.ttls = {
@@ -131,7 +136,9 @@ def _proposal(
 
     def is_foreign(index: SampledIndex) -> bool:
         is_unread = index.count and not index.members
-        return bool(is_unread or (index.members and looks.isdisjoint(map(evidence.look_of, index.members))))
+        return bool(
+            is_unread or (index.members and looks.isdisjoint(map(evidence.look_of, index.members)))
+        )
 
     def takes_ours(glob: str) -> bool:
         return any(map(_fits([glob]), (index.key for index in ours)))
@@ -142,7 +149,9 @@ def _proposal(
         taken = [index for index in family.sample if is_taken(index.key)]
         if family.type != group[0].type or not taken:
             continue
-        is_sibling = tuple(_parts(family.pattern)[:-1]) in parents and len(taken) == len(family.sample)
+        is_sibling = tuple(_parts(family.pattern)[:-1]) in parents and len(taken) == len(
+            family.sample
+        )
         if family in group:
             strangers = list(filter(is_foreign, taken))
         elif is_sibling and not any(family.ttls.values()) and not any(map(is_foreign, taken)):
@@ -169,14 +178,21 @@ def _covering(patterns: list[str]) -> str:
         return patterns[0]
     split = list(map(_parts, patterns))
     fewest = min(map(len, split))
-    head = list(os.path.commonprefix(split))[: fewest - 1]
+    head = _shared_start(split)[: fewest - 1]
     rests = [each[len(head) + 1 :][::-1] for each in split]
-    tail = list(os.path.commonprefix(rests))[::-1]
+    tail = _shared_start(rests)[::-1]
     separator = head[0][-1] if head else ""
     middle = "*" + separator if tail else "*"
     if len(head) == 1 and not tail and fewest > 2:
         middle = f"*{separator}*"
+    elif label := re.match(r"\?\w+\?", "".join(_shared_start([each[len(head)] for each in split]))):
+        middle = label[0] + middle
     return "".join([*head, middle, *tail])
+
+
+def _shared_start(lists: Iterable[Sequence[str]]) -> list[str]:
+    alike = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*lists, strict=False))
+    return [parts[0] for parts in alike]
 
 
 def _parts(pattern: str) -> list[str]:

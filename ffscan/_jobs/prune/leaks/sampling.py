@@ -17,7 +17,7 @@ from ffscan.state._replies import expect, parse_keys
 
 
 class _Commands(NamedTuple):
-    count: str
+    length: str
     draw: str
     find: str
 
@@ -84,7 +84,7 @@ class IndexDraw:
 async def draw_members(client: Client, family: IndexFamily, room: int) -> None:
     """Share `room` among the sampled indexes, and have the server draw their members at random."""
     commands, sample = COMMANDS[family.type], family.sample
-    counts = await ask(client, [((commands.count, index.key), 1) for index in sample])
+    counts = await ask(client, [((commands.length, index.key), 1) for index in sample])
     for index, count in zip(sample, counts, strict=True):
         index.count = expect(count or 0, int)
     total = sum(index.count * index.stands_for for index in sample)

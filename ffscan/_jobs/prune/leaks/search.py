@@ -5,6 +5,7 @@ import contextlib
 import heapq
 import itertools
 import random
+import re
 import zlib
 from collections.abc import Callable, Collection
 
@@ -18,7 +19,7 @@ from ffscan._jobs.prune.leaks.proposals import Proposal, propose
 from ffscan._jobs.prune.leaks.result import Leak, Leaks
 from ffscan._jobs.prune.leaks.sampling import IndexDraw, IndexFamily
 from ffscan._jobs.prune.leaks.templates import Sightings, Template, splits
-from ffscan._jobs.stats.families import Families
+from ffscan._jobs.stats.families import Families, FamilyRow
 from ffscan._keyspace.facts import Column, Facts
 from ffscan._keyspace.primaries import Primaries
 from ffscan._keyspace.selection import Selection
@@ -34,6 +35,8 @@ _INDEXES, _INDEXES_OF_A_FAMILY = 40_000, 4000
 _MEMBERS, _MEMBERS_OF_A_FAMILY = 150_000, 12_000
 _KEYS = 5000
 """The sizes of the samples."""
+_ODD_SEPARATOR = re.compile(rb"[\x00-\x1f](?=[a-z]{3})|(?<=[a-z]{3})[\x00-\x1f]")
+"""A control character beside a word is no binary id. In a glob it becomes `?`."""
 _TEMPLATES_TRIED = 4
 _ENOUGH_SIGHTINGS = 20
 _MOST_KEYS = 0.5
@@ -104,8 +107,8 @@ class LeakSearch:
         await primaries.hear_all()
         if every_db and not primaries.have_all_told:
             self._missed[None] = (
-                "a server does not list its databases in INFO; grant +info, or name the database "
-                "in the URL, as in redis://host/0"
+                "other databases may hold keys, since a server does not list them in INFO; "
+                "grant +info, or name the database in the URL, as in redis://host/0"
             )
         for db in (every_db and primaries.keys_by_db) or [primaries.db]:
             async with contextlib.AsyncExitStack() as stack:
@@ -157,11 +160,16 @@ class LeakSearch:
         def add(facts: Facts) -> None:
             numbers = list(sorter(scopes)(facts.keys))
             for number, table in enumerate(tables, 1):
-                table.add(facts.only(each == number for each in numbers))
+                keys = facts.only(each == number for each in numbers).keys
+                table.add(Facts([_ODD_SEPARATOR.sub(b" ", key) for key in keys]))
+
+        def family(scope: bytes, row: FamilyRow) -> IndexFamily:
+            pattern, *exclude = (each.replace(" ", "?") for each in (row.pattern, *row.exclude))
+            return IndexFamily(kind, _text(scope), pattern, tuple(exclude), row.totals.keys)
 
         await self._walk(client, self._indexes_of(kind), f"listing each {kind}", add)
         return [
-            IndexFamily(kind, _text(scope), row.pattern, row.exclude, row.totals.keys)
+            family(scope, row)
             for scope, table in zip(scopes, tables, strict=True)
             for row in table.rows()
         ]
@@ -185,7 +193,7 @@ class LeakSearch:
             family.sample = draw.drawn()
 
     async def _try_templates(self, client: Client, families: list[IndexFamily]) -> None:
-        """Look for the sampled members in the name of every key, and try the likeliest templates."""
+        """Look for the sampled members in every key's name, and try the likeliest templates."""
         sightings = Sightings({number: each.members for number, each in enumerate(families)})
         some_keys: list[bytes] = []
         total = 0
@@ -260,7 +268,7 @@ class LeakSearch:
 async def _witnesses(
     client: Client, family: IndexFamily, keys: list[bytes]
 ) -> list[tuple[bytes, Template]]:
-    """Ask the largest index for parts of some keys' names, as its sample may have no live member."""
+    """Ask a huge index for parts of some keys' names, as its sample may have no live member."""
     index = max(family.sample, key=lambda each: each.count, default=None)
     if not index or index.count < max(_MEMBERS_OF_A_FAMILY, 2 * len(index.members)):
         return []

@@ -14,7 +14,9 @@ _EDGES = 8
 """A template has at most so many separators on each side of the member."""
 _TAIL = 12
 """A member of this length is recognised at the end of a key even with no separator before it."""
-_MOST_TEMPLATES = 100_000
+_MOST_TEMPLATES = 50_000
+_MOST_SIGHTINGS = 40
+"""A member that stands in more keys than this, as `1` does, is looked for no longer."""
 
 
 class Template(NamedTuple):
@@ -32,6 +34,11 @@ class Template(NamedTuple):
     @property
     def glob(self) -> bytes:
         return escape(self.prefix) + b"*" + escape(self.suffix)
+
+    @property
+    def can_be_typed(self) -> bool:
+        """Whether `text` means the same as an argument of a command."""
+        return self.text.count("{member}") == 1 and not re.search("[\0\udc80-\udcff]", self.text)
 
     @property
     def text(self) -> str:
@@ -54,6 +61,7 @@ class Sightings:
 
     def __init__(self, members: Mapping[int, Iterable[bytes]]) -> None:
         self._counts = collections.Counter[tuple[int, Template]]()
+        self._times_seen = collections.Counter[bytes]()
         self._families = collections.defaultdict[bytes, list[int]](list)
         for family, some in members.items():
             for member in some:
@@ -79,15 +87,22 @@ class Sightings:
             if has_tail:
                 places.update((len(key) - n, len(key)) for n in self._lengths if n <= len(key))
             for start, end in places:
-                for family in self._families.get(key[start:end], ()):
-                    self.note(family, Template(key[:start], key[end:]))
+                if (member := key[start:end]) in self._families:
+                    self._sight(member, Template(key[:start], key[end:]))
             if len(self._counts) > _MOST_TEMPLATES:
                 commonest = self._counts.most_common(_MOST_TEMPLATES // 2)
                 self._counts = collections.Counter(dict(commonest))
 
+    def _sight(self, member: bytes, template: Template) -> None:
+        for family in self._families[member]:
+            self.note(family, template)
+        self._times_seen[member] += 1
+        if self._times_seen[member] == _MOST_SIGHTINGS:
+            del self._families[member]
+            self._rare_words.discard(member)
+
     def note(self, family: int, template: Template) -> None:
-        if _PLACE not in template.prefix and _PLACE not in template.suffix:
-            self._counts[family, template] += 1
+        self._counts[family, template] += 1
 
     def by_family(self) -> dict[int, dict[Template, int]]:
         """The commonest template of a family comes first."""
