@@ -143,7 +143,7 @@ def test_every_layout_is_found_among_innocent_families(deployment):
         ("ticket", "ticket:{member}"),
         ("ticket:*:*", "ticket:{member}"),
         ("conj:*:id=*", "{member}"),
-        ("shop:?tags?*", "{member}"),
+        ("shop:?tags?t*", "{member}"),
         ("lara_cache_tag:*:entries", "lara_cache_{member}"),
         ("bycolor:*", "doc:{{member}}:body"),
         ("jobs:pending", "job:{member}:data"),
@@ -249,3 +249,4 @@ def test_stats_mentions_prune_when_sets_take_much_of_the_memory(server):
     assert "ffscan prune" not in cli("stats", server.url).stdout
     server.call("SADD", "all", *(sha(n) for n in range(30_000)))
     assert "ffscan prune" in cli("stats", server.url).stdout
+    assert "ffscan prune" in cli("stats", server.url, "--format", "html").stdout

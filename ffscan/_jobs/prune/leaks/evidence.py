@@ -16,7 +16,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Literal
 
-from ffscan._jobs.prune.leaks.sampling import IndexFamily
+from ffscan._jobs.prune.leaks.sampling import SampledFamily
 from ffscan._jobs.prune.leaks.templates import WHOLE_KEY, Template
 
 Belief = Literal["yes", "no", "if they list most keys"]
@@ -66,7 +66,7 @@ def are_related(pattern: str, template: Template) -> bool:
 
 
 def best_template(
-    family: IndexFamily, owned: Collection[Template], is_index: Callable[[bytes], object]
+    family: SampledFamily, owned: Collection[Template], is_index: Callable[[bytes], object]
 ) -> Template | None:
     """The one template that accounts for the family's live members, if there is one.
 

@@ -9,7 +9,7 @@ import attrs
 
 from ffscan._jobs.prune.leaks import evidence
 from ffscan._jobs.prune.leaks.result import Leak
-from ffscan._jobs.prune.leaks.sampling import IndexFamily, SampledIndex
+from ffscan._jobs.prune.leaks.sampling import SampledFamily, SampledIndex
 from ffscan._jobs.prune.leaks.templates import WHOLE_KEY, Template
 from ffscan._jobs.stats.families.globs import as_exclude
 from ffscan.state._patterns import escape, matcher
@@ -27,7 +27,7 @@ class Proposal:
     match: str
     exclude: tuple[str, ...]
     template: Template
-    families: list[IndexFamily]
+    families: list[SampledFamily]
 
     @property
     def live(self) -> dict[bytes, int]:
@@ -77,7 +77,7 @@ class Proposal:
         )
 
 
-def propose(families: list[IndexFamily]) -> Iterator[Proposal]:
+def propose(families: list[SampledFamily]) -> Iterator[Proposal]:
     """One proposal for each run of like-named families that share a template."""
     is_index = {index.key for family in families for index in family.sample}.__contains__
     _forget_back_references(families)
@@ -87,7 +87,7 @@ def propose(families: list[IndexFamily]) -> Iterator[Proposal]:
         for template, live in family.ttls.items()
         if live and template.prefix[:-1] == _raw(family.pattern) and not template.suffix
     }
-    groups = collections.defaultdict[tuple[Template, object], list[IndexFamily]](list)
+    groups = collections.defaultdict[tuple[Template, object], list[SampledFamily]](list)
     for family in families:
         template = evidence.best_template(family, owned, is_index)
         if not (template and template.can_be_typed):
@@ -104,7 +104,7 @@ def propose(families: list[IndexFamily]) -> Iterator[Proposal]:
             yield from filter(None, (_proposal([each], template, families) for each in group))
 
 
-def _forget_back_references(families: list[IndexFamily]) -> None:
+def _forget_back_references(families: list[SampledFamily]) -> None:
     """A set that lists the indexes in which an id stands is no sign that the id is alive."""
     patterns = [each.pattern for each in families]
     fits_a_family = _fits(patterns)
@@ -122,7 +122,7 @@ def _forget_back_references(families: list[IndexFamily]) -> None:
 
 
 def _proposal(
-    group: list[IndexFamily], template: Template, families: list[IndexFamily]
+    group: list[SampledFamily], template: Template, families: list[SampledFamily]
 ) -> Proposal | None:
     """None if no glob and excludes can be shown to take these indexes and no others."""
     match, scope = _covering([each.pattern for each in group]), group[0].scope

@@ -44,7 +44,7 @@ class SampledIndex:
 
 
 @attrs.define(eq=False)
-class IndexFamily:
+class SampledFamily:
     """Indexes of one type that look alike, and what has been found out about them."""
 
     type: str
@@ -81,7 +81,7 @@ class IndexDraw:
         return [SampledIndex(key, size, max(1, bar / size)) for key, size in sizes.items()]
 
 
-async def draw_members(client: Client, family: IndexFamily, room: int) -> None:
+async def draw_members(client: Client, family: SampledFamily, room: int) -> None:
     """Share `room` among the sampled indexes, and have the server draw their members at random."""
     commands, sample = COMMANDS[family.type], family.sample
     counts = await ask(client, [((commands.length, index.key), 1) for index in sample])

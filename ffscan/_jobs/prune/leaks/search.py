@@ -17,7 +17,7 @@ from ffscan._io.client import PATIENCE, Client, check_client, in_database
 from ffscan._jobs.prune.leaks import evidence, sampling
 from ffscan._jobs.prune.leaks.proposals import Proposal, propose
 from ffscan._jobs.prune.leaks.result import Leak, Leaks
-from ffscan._jobs.prune.leaks.sampling import IndexDraw, IndexFamily
+from ffscan._jobs.prune.leaks.sampling import IndexDraw, SampledFamily
 from ffscan._jobs.prune.leaks.templates import Sightings, Template, splits
 from ffscan._jobs.stats.families import Families, FamilyRow
 from ffscan._keyspace.facts import Column, Facts
@@ -152,7 +152,7 @@ class LeakSearch:
             ):
                 self._leaks.append(attrs.evolve(leak, exclude=leak.exclude + spared))
 
-    async def _families(self, client: Client, kind: str) -> list[IndexFamily]:
+    async def _families(self, client: Client, kind: str) -> list[SampledFamily]:
         """The families of the selected indexes of one type."""
         scopes = self._selection.start.filter.patterns or (b"*",)
         tables = [Families() for _ in scopes]
@@ -163,9 +163,9 @@ class LeakSearch:
                 keys = facts.only(each == number for each in numbers).keys
                 table.add(Facts([_ODD_SEPARATOR.sub(b" ", key) for key in keys]))
 
-        def family(scope: bytes, row: FamilyRow) -> IndexFamily:
+        def family(scope: bytes, row: FamilyRow) -> SampledFamily:
             pattern, *exclude = (each.replace(" ", "?") for each in (row.pattern, *row.exclude))
-            return IndexFamily(kind, _text(scope), pattern, tuple(exclude), row.totals.keys)
+            return SampledFamily(kind, _text(scope), pattern, tuple(exclude), row.totals.keys)
 
         await self._walk(client, self._indexes_of(kind), f"listing each {kind}", add)
         return [
@@ -175,7 +175,7 @@ class LeakSearch:
         ]
 
     async def _draw_indexes(
-        self, client: Client, families: list[IndexFamily], room: int, columns: Collection[Column]
+        self, client: Client, families: list[SampledFamily], room: int, columns: Collection[Column]
     ) -> None:
         families = sorted(families, key=lambda each: _vagueness(each.pattern))
         draws = [IndexDraw(room, self._chance) for _ in families]
@@ -192,7 +192,7 @@ class LeakSearch:
         for family, draw in zip(families, draws, strict=True):
             family.sample = draw.drawn()
 
-    async def _try_templates(self, client: Client, families: list[IndexFamily]) -> None:
+    async def _try_templates(self, client: Client, families: list[SampledFamily]) -> None:
         """Look for the sampled members in every key's name, and try the likeliest templates."""
         sightings = Sightings({number: each.members for number, each in enumerate(families)})
         some_keys: list[bytes] = []
@@ -266,7 +266,7 @@ class LeakSearch:
 
 
 async def _witnesses(
-    client: Client, family: IndexFamily, keys: list[bytes]
+    client: Client, family: SampledFamily, keys: list[bytes]
 ) -> list[tuple[bytes, Template]]:
     """Ask a huge index for parts of some keys' names, as its sample may have no live member."""
     index = max(family.sample, key=lambda each: each.count, default=None)
