@@ -200,17 +200,18 @@ def test_a_selection_narrows_the_indexes_and_not_their_keys(server):
 def test_the_printed_commands_mend_every_database_and_spare_other_sets(server):
     ids = [uid(n) for n in range(100)]
     server.pipe([("SELECT", 3), *spring_data("people", ids), ("SELECT", 0), *innocents()])
-    looked = cli("prune", server.url.removesuffix("/0"), "--format", "jsonl")
+    looked = cli("prune", server.url, "--format", "jsonl")
     assert looked.returncode == 3, looked.stderr
     assert "databases 0, 3" in looked.stderr
     for line in looked.stdout.splitlines():
         command = json.loads(line)["command"].replace("ffscan", f"{sys.executable} -m ffscan", 1)
-        subprocess.run(["bash", "-c", f"{command} --yes --grace 0.1"], check=False)
+        subprocess.run(["bash", "-c", f"{command} --yes --grace 0.1"], check=True)
     left = server.pipe(
         [("SELECT", 3), ("SCARD", "people"), ("SCARD", f"people:{ids[1]}:idx"), ("SELECT", 0)]
     )
     assert left[1:3] == [10, 2]
-    assert cli("prune", server.url.removesuffix("/0")).returncode == 0
+    again = cli("prune", server.url, "--exclude", "*:idx")  # Those name the sets that were emptied.
+    assert (again.returncode, again.stdout) == (0, "")
 
 
 def test_the_table_has_no_password_and_nothing_is_written(server):
