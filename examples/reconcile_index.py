@@ -1,4 +1,4 @@
-"""Reconcile an index of your own with its records, while the application goes on writing.
+"""Reconcile an index with what its records say, while the application goes on writing.
 
 python examples/reconcile_index.py redis://localhost:6379 [--repair] [--max-repairs N] [--dry-run]
 
@@ -6,6 +6,9 @@ The data is a shop's orders, in 8 partitions. In partition 3:
 
     order:{3}:ID    a hash, whose field `status` is "open" or something else
     open:{3}        a sorted set of the ids of the open orders
+
+It finds open orders that the index lacks, and closed ones that it has. An id whose order is gone
+needs no code, and is left to `ffscan prune`.
 
 The application changes an order and its entry together, in one MULTI or script. The scanner
 reads the two together as well, in one script, so it never sees half of a change. The listings
@@ -28,7 +31,7 @@ COMPARE = """
 local order, index, id, mode = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
 local is_open = redis.call('HGET', order, 'status') == 'open'
 local is_listed = redis.call('ZSCORE', index, id) ~= false
-if is_open == is_listed then
+if is_open == is_listed or redis.call('EXISTS', order) == 0 then
   return nil
 end
 if is_open then
@@ -36,10 +39,7 @@ if is_open then
   return 'open_but_unlisted'
 end
 if mode == 'repair' then redis.call('ZREM', index, id) end
-if redis.call('EXISTS', order) == 1 then
-  return 'listed_but_closed'
-end
-return 'listed_without_order'
+return 'listed_but_closed'
 """
 
 

@@ -69,7 +69,10 @@ def reconcile(cluster):
 
 @pytest.fixture
 def faults(cluster):
-    """Plants one fault of each kind in each partition, and gives their kinds and keys, sorted."""
+    """Plants one fault of each kind in each partition, and gives their kinds and keys, sorted.
+
+    The id without an order is for `ffscan prune`.
+    """
     planted = []
     for partition in range(8):
         order, index = f"order:{{{partition}}}:", f"open:{{{partition}}}"
@@ -79,7 +82,6 @@ def faults(cluster):
         planted += [
             ("open_but_unlisted", order + "lost"),
             ("listed_but_closed", order + "paid"),
-            ("listed_without_order", order + "void"),
         ]
     return sorted(planted)
 
@@ -122,8 +124,8 @@ def test_the_cap_holds_for_all_partitions_together_and_is_new_in_each_cycle(reco
     reports = []
     reconcile(OpenOrders(repair=True, max_repairs=5), cycles=2, on_report=reports.append)
     assert [sum(each.repaired for each in report.findings) for report in reports] == [5, 5]
-    assert [report.outcomes["capped"] for report in reports] == [19, 14]
-    assert len(reconcile(OpenOrders()).findings) == 14
+    assert [report.outcomes["capped"] for report in reports] == [11, 6]
+    assert len(reconcile(OpenOrders()).findings) == 6
 
 
 @pytest.mark.parametrize("cap", [5, 100])
@@ -142,7 +144,7 @@ def test_a_fault_that_the_application_mends_first_is_left_alone(cluster):
             write(cluster, 0, {"a": "open"})
             await super().handle_fault(ctx, order_id, kind)
 
-    cluster.call("ZADD", "open:{0}", 0, "a")
+    cluster.pipe([("ZADD", "open:{0}", 0, "a"), ("HSET", "order:{0}:a", "status", "paid")])
     assert run(cluster, Overtaken(repair=True)).findings == ()
     assert cluster.call("ZRANGE", "open:{0}", 0, -1) == [b"a"]
 
@@ -165,7 +167,8 @@ def test_a_partition_that_takes_several_visits_is_covered(cluster):
             await super().compare(ctx, ids)
 
     cluster.pipe(("HSET", f"order:{{0}}:{n}", "status", "open") for n in range(450))
-    cluster.pipe(("ZADD", "open:{0}", 0, f"void{n}") for n in range(450))
+    cluster.pipe(("HSET", f"order:{{0}}:paid{n}", "status", "paid") for n in range(450))
+    cluster.pipe(("ZADD", "open:{0}", 0, f"paid{n}") for n in range(450))
     summary = run(cluster, Slow(), timeout=0.5)
     assert len(visits) > 1
     assert len(summary.findings) == 900
