@@ -41,7 +41,7 @@ def test_its_leak_is_found_and_mended_under_load_and_invalidation_still_works(se
         return set(server.call("KEYS", "q:*"))
 
     leaked = shop.do("leak")
-    wait_until(lambda: len(listed() - cached()) == leaked)
+    wait_until(lambda: len(listed() - cached()) == leaked, "results to expire")
 
     looked = cli("prune", server.url, "--format", "jsonl")
     assert looked.returncode == 3, looked.stderr
