@@ -130,7 +130,8 @@ class SimulatedLine:
 
         def handle(at: int) -> Any:
             key, rest = key_named(arguments[at]), arguments[at + 1 : at + twin.width]
-            call = _Call(name, lambda: twin.handle(key, arguments[: twin.options], *rest), [key])
+            own = list(map(key_named, arguments[at : at + twin.keys]))
+            call = _Call(name, lambda: twin.handle(key, arguments[: twin.options], *rest), own)
             try:
                 if not keys:
                     self._route([call])

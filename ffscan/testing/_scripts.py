@@ -1,11 +1,14 @@
-"""Twins in Python of the scripts with which ffscan deletes, expires, saves and restores keys."""
+"""Twins in Python of the scripts with which ffscan deletes, expires, restores and prunes."""
 
 import hashlib
+import itertools
 import marshal
 import math
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import attrs
 
 from ffscan._jobs.backup.format import KEY_HEAD, RecordKind
 from ffscan._jobs.backup.payloads import fingerprint
@@ -13,6 +16,8 @@ from ffscan._jobs.backup.restore import RESTORE
 from ffscan._jobs.backup.result import Fate
 from ffscan._jobs.cleaning.saving import Reply
 from ffscan._jobs.cleaning.writes import CHANGE
+from ffscan._jobs.prune import journal
+from ffscan._jobs.prune.entry import Entry
 from ffscan._keyspace.writer import Outcome
 from ffscan.testing._data_commands import COMMANDS, Key
 from ffscan.testing._model import Value
@@ -69,12 +74,55 @@ def _restore(key: Key, options: list[bytes], kind: bytes, body: bytes) -> int:
     return Fate.RESTORED.value
 
 
+def _move_members(
+    index: Key, options: list[bytes], name: bytes, id: bytes, is_within_reach: bytes, packed: bytes
+) -> Any:
+    entry, its_journal = Entry.unpack(packed), attrs.evolve(index, name=name)
+    if options != [b"remove"]:
+        _put_back(index, entry)
+        return 0 if name == index.name else COMMANDS[b"HDEL"](its_journal, id)
+    if written := COMMANDS[b"HGET"](its_journal, id):
+        return written
+    value, named = index.peek(), entry.references()
+    if value is None or value.type != named.type:
+        return journal.Miss.GONE.value
+    if is_within_reach == b"1":
+        named = named.not_naming({k for k in named.keys if attrs.evolve(index, name=k).peek()})
+    entry = entry.only(value.content.keys() & named.members)
+    if not entry.members:
+        return journal.Miss.NOTHING.value
+    read = COMMANDS[b"ZSCORE" if value.type == "zset" else b"HGET"]
+    values = [] if value.type == "set" else [read(index, each) for each in entry.members]
+    written = attrs.evolve(entry, expiry_ms=_dump(value)[0], values=values).pack()
+    COMMANDS[b"HSET"](its_journal, id, written)
+    COMMANDS[{"set": b"SREM", "zset": b"ZREM", "hash": b"HDEL"}[value.type]](index, *entry.members)
+    return written
+
+
+def _put_back(index: Key, entry: Entry) -> None:
+    value, type = index.peek(), entry.type.decode()
+    if value.type != type if value else 0 < entry.expiry_ms <= index.world.now * 1000:
+        return
+    values = map(float, entry.values) if type == "zset" else entry.values
+    content = dict(itertools.zip_longest(entry.members, values))
+    index.write(type, content | (value.content if value else {}))
+    if entry.expiry_ms and not value:
+        left = max(1, round(entry.expiry_ms - index.world.now * 1000))
+        COMMANDS[b"PEXPIRE"](index, b"%d" % left)
+
+
 class Twin(NamedTuple):
     options: int
     """How many words of ARGV come before the rows."""
     width: int
     handle: Callable[..., Any]
     """Takes a row's key, the options, and the rest of the row."""
+    keys: int = 1
+    """How many of a row's first words are keys."""
 
 
-TWINS = {CHANGE.digest: Twin(7, 4, _change), RESTORE.digest: Twin(2, 3, _restore)}
+TWINS = {
+    CHANGE.digest: Twin(7, 4, _change),
+    RESTORE.digest: Twin(2, 3, _restore),
+    journal.SCRIPT.digest: Twin(1, 5, _move_members, keys=2),
+}

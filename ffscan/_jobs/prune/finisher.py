@@ -16,6 +16,7 @@ from ffscan._jobs.prune.target import References
 from ffscan._jobs.prune.waiting import Agenda, Held
 from ffscan._jobs.prune.workshop import MAX_LOAD, MEMBERS_PER_LOOK, PAUSE, Removals, Workshop
 from ffscan._keyspace.presence import Sighting, glance
+from ffscan._keyspace.writer import outlasting_cancellation
 from ffscan._text import log, plural, printable
 from ffscan.state import SlotSet, key_slot
 
@@ -79,12 +80,15 @@ class Finisher:
                 continue
             silent.add(node)
             with trio.move_on_after(_BRIEFLY, shield=True), contextlib.suppress(Error):
-                closed, _ = await self._close({each: Entry.unpack(each.packed) for each in call})
+                entries = {each.id: Entry.unpack(each.packed) for each in call}
+                split = {id: each for id, each in entries.items() if self._is_split(each)}
+                await self.shop.journal.put_back(list(split.values()))
+                await self.shop.journal.close({id: entries[id] for id in entries.keys() - split})
                 silent.remove(node)
-                for each in closed:
-                    del self._held[each.id]
-                    self.shop.ledger.put_back += each.count
-                    self.shop.ledger.spent -= 0 if each.is_adopted else each.count
+                for held in call:
+                    del self._held[held.id]
+                    self.shop.ledger.put_back += held.count
+                    self.shop.ledger.spent -= 0 if held.is_adopted else held.count
         if left := sum(each.count for each in self._held.values()):
             log.warning(
                 "%s may be out of their indexes; the next prune puts back those whose keys exist",
@@ -119,6 +123,14 @@ class Finisher:
             held: verdict_on(entry, references, seen, held.returned)
             for held, entry, references in zip(due, entries, named, strict=True)
         }
+        for held, (returning, _, unknown) in list(verdicts.items()):
+            if held.is_adopted and unknown and trio.current_time() < held.deadline:
+                # This job may not select their index, so it could not take them out again.
+                returning = returning.without(set(unknown.members))
+            elif not self._is_split(returning):
+                continue
+            await self._postpone(held, returning)
+            del verdicts[held]
         if self.file:
             removals = [each.removed.removal() for each in verdicts.values()]
             await save_members(self.file, shop.client.parts.nodes.endpoint.db, removals)
@@ -126,42 +138,34 @@ class Finisher:
         def about(held: Held) -> tuple[bytes, int]:
             return held.index, len(verdicts[held].returning.members)
 
-        self.shop.load.add(1)  # The job must not end between a release and its report.
-        for call in shop.journal.calls(due, about, MEMBERS_PER_CALL):
-            removed: Removals = []
-            closed, found = await self._close({each: verdicts[each].returning for each in call})
-            for held in call:
-                if held in closed:
+        shop.load.add(1)  # The job must not end between a release and its report.
+        for call in shop.journal.calls(verdicts, about, MEMBERS_PER_CALL):
+            async with outlasting_cancellation():
+                found = await shop.journal.close(
+                    {each.id: verdicts[each].returning for each in call}
+                )
+                removed: Removals = []
+                for held in call:
                     removed += self._settle(held, verdicts[held], was_there=held.id in found)
-                else:
-                    self._postpone(held, verdicts[held])
-            await shop.report(removed)
-        self.shop.load.drop(1)
+                await shop.report(removed)
+        shop.load.drop(1)
 
-    async def _close(self, returning: dict[Held, Entry]) -> tuple[set[Held], set[bytes]]:
-        """Returns the entries that are closed, and the ids of those that were still there.
+    def _is_split(self, entry: Entry) -> bool:
+        """Whether members must go back, while their index and its journal may be on two nodes."""
+        return bool(entry.members) and key_slot(entry.index) in self.shop.presence.migrating
 
-        In a slot that is migrating, members are put back and their entry has to stay.
-        """
-        migrating = self.shop.presence.migrating
-        staying = {
-            held: entry
-            for held, entry in returning.items()
-            if entry.members and key_slot(held.index) in migrating
-        }
-        await self.shop.journal.put_back(list(staying.values()))
-        closing = {held.id: entry for held, entry in returning.items() if held not in staying}
-        return returning.keys() - staying.keys(), await self.shop.journal.close(closing)
-
-    def _postpone(self, held: Held, verdict: Verdict) -> None:
+    async def _postpone(self, held: Held, returning: Entry) -> None:
+        """Put these back, and keep the entry. Once the patience is over, the next run has it."""
         now = trio.current_time()
-        held.returned |= frozenset(verdict.returning.members)
-        held.deadline = min(held.deadline, now + self.shop.patience)
-        if now < held.deadline:
-            self._agenda.add(held, held.count, PAUSE)
-        else:
+        if returning.members:
+            await self.shop.journal.put_back([returning])
+            held.returned |= frozenset(returning.members)
+        if now >= held.deadline:
             self.shop.give_up(held.index)
             self._release(held)
+        else:
+            held.deadline = min(held.deadline, now + self.shop.patience)
+            self._agenda.add(held, held.count, PAUSE)
 
     def _settle(self, held: Held, verdict: Verdict, *, was_there: bool) -> Removals:
         shop, removed = self.shop, verdict.removed.members

@@ -159,9 +159,12 @@ class _Mending:
                     note_gone=walk.note_gone,
                 )
                 await self._mend(remover)
-        except BaseException:
+        except BaseException as error:
             if finisher:
                 await finisher.undo()
+            if not isinstance(error, Exception):  # Cancelled, and what went back is not spent.
+                with trio.move_on_after(1, shield=True):
+                    await self._report([])
             raise
         await walk.selector.primaries.hear_all()
         result = attrs.evolve(
