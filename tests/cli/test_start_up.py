@@ -7,7 +7,18 @@ import pytest
 
 from tests.support.running import cli
 
-COMMANDS = ["check", "delete", "demo", "expire", "restore", "run", "scan", "stats", "timers"]
+COMMANDS = [
+    "check",
+    "delete",
+    "demo",
+    "expire",
+    "prune",
+    "restore",
+    "run",
+    "scan",
+    "stats",
+    "timers",
+]
 TELLING = """
 import atexit, sys
 atexit.register(lambda: print(*sys.modules, file=sys.stderr))
