@@ -7,6 +7,7 @@ from ffscan._errors import ServerError
 from ffscan._io import faults
 from ffscan._io.client import Client
 from ffscan._io.lookup import look_up
+from ffscan._io.touching import leaving_idle_times
 from ffscan._keyspace.rows import MAX_ROWS, bytes_per_call
 from ffscan._scan.observe import patient_survey
 from ffscan._tasks import for_each
@@ -46,9 +47,10 @@ async def glance(client: Client, keys: list[bytes], *, expects_none: bool = Fals
             elif expect(reply, int):
                 found.present.add(key)
 
-    if keys and expects_none and not client.is_cluster:
-        keys = await _not_ruled_out(client, keys)
-    await for_each(client.parts.router.by_node(keys), ask, at_once=_NODES_AT_ONCE)
+    with leaving_idle_times():  # EXISTS is no use anyway, but a job's link then keeps its mode.
+        if keys and expects_none and not client.is_cluster:
+            keys = await _not_ruled_out(client, keys)
+        await for_each(client.parts.router.by_node(keys), ask, at_once=_NODES_AT_ONCE)
     return found
 
 
@@ -76,14 +78,22 @@ class Presence:
         """The slots whose keys could be on two nodes at the latest survey."""
         return self._latest.open
 
+    @property
+    def unserved(self) -> SlotSet:
+        """The slots for which no primary answered at the latest survey."""
+        serving = (node.owned for node in self._latest.primaries if node.serving)
+        return ALL_SLOTS - SlotSet.union(serving)
+
     async def look(self, keys: list[bytes], *, expects_none: bool = False) -> Sighting:
         """A key that was not found is unknown, unless its slot has been still.
 
         Several tasks may look at once. Raises `ServerError` if the nodes stay away.
         """
-        before = self._latest
-        found = await glance(self._client, keys, expects_none=expects_none)
+        before, unserved = self._latest, self.unserved
+        # Waiting for a node that is away would hold up the answers of all the others.
+        asked = keys_within(keys, ALL_SLOTS - unserved) if unserved else keys
+        found = await glance(self._client, asked, expects_none=expects_none)
         after = self._latest = await patient_survey(self._client, self._patience)
-        if unsettled := ALL_SLOTS - still(standing(before), standing(after)):
+        if unsettled := (ALL_SLOTS - still(standing(before), standing(after))) | unserved:
             found.unknown.update(set(keys_within(keys, unsettled)) - found.present)
         return found

@@ -9,7 +9,7 @@ import ffscan
 from ffscan._jobs.prune.entry import journals
 from ffscan.state import key_slot
 from tests.prune.indexes import ADD, leak, leftovers, members_of, prune
-from tests.support.servers import everywhere
+from tests.support.servers import everywhere, wait_until
 
 
 @pytest.mark.parametrize("type", ADD)
@@ -108,14 +108,13 @@ async def test_the_limit_is_exact_and_a_resume_does_the_rest(deployment):
 
 async def test_every_reported_state_resumes_without_skipping_a_member(server):
     sizes, states = {f"tag:{n}": 5 for n in range(40)}, []
-    live = leak(server, sizes)
+    leak(server, sizes)
     await prune(
         server, count=10, on_progress=lambda each: states.append((each.state, each.removed))
     )
     for state, removed in states[:: len(states) // 4]:
         leak(server, sizes)
         assert (await prune(server, resume=state, dry_run=True)).removed >= 160 - removed
-    assert live
 
 
 async def test_it_keeps_to_its_pace(server):
@@ -134,6 +133,63 @@ async def test_a_user_who_could_not_put_a_member_back_removes_none(server):
                 await ffscan.prune_members(client, match="tag:*", target="k:{member}")
         assert server.call("SCARD", "tag:1") == 10
         assert not leftovers(server)
+
+
+async def test_the_grants_in_the_manual_are_enough(deployment):
+    grants = [
+        "+scan",
+        "+info",
+        "+cluster|nodes",
+        "+cluster|info",
+        "+multi",
+        "+exec",
+        "+asking",
+        "+type",
+        "+pttl",
+        "+pexpiretime",
+        "+exists",
+        "+time",
+        "+eval",
+        "+evalsha",
+        "+hlen",
+        "+hscan",
+        "+hget",
+        "+hset",
+        "+hdel",
+        "+pexpireat",
+        "+scard",
+        "+sscan",
+        "+smismember",
+        "+srem",
+        "+sadd",
+        "+zcard",
+        "+zscan",
+        "+zmscore",
+        "+zrem",
+        "+zadd",
+        "+hmget",
+        "+hsetnx",
+        "+hpexpiretime",
+        "+hpexpireat",
+    ]
+    node = deployment.primaries[0]
+    grants = [each for each in grants if node.call("COMMAND", "INFO", each[1:].split("|")[0])[0]]
+    keys = "~tag:*", "~k:*", "~ffscan:*"
+    everywhere(deployment, "ACL", "SETUSER", "u", "on", "nopass", *keys, *grants)
+    for number, type in enumerate(ADD):
+        leak(deployment, {f"tag:{number}": 5}, type)
+    async with ffscan.connect(f"redis://u:x@{deployment.primaries[0].address}") as client:
+        done = await ffscan.prune_members(client, match="tag:*", target="k:{member}", grace=0)
+    assert (done.removed, done.complete) == (12, True)
+
+
+async def test_a_replica_gives_a_preview_and_refuses_the_job(server, new_server):
+    leak(server, {"tag:1": 5})
+    replica = new_server("--replicaof", "127.0.0.1", server.port)
+    wait_until(lambda: replica.call("EXISTS", "k:tag:1/0"), "the replica")
+    assert (await prune(replica, dry_run=True)).removed == 4
+    with pytest.raises(ffscan.ServerError, match="use its primary"):
+        await prune(replica)
 
 
 def test_it_works_under_asyncio(server):

@@ -237,6 +237,35 @@ async def test_migrations_of_keys_and_indexes_lose_no_member(new_cluster, in_gra
     assert members_of(cluster, live) == {"tag:1": live["tag:1"] | {DEAD}}
     assert not leftovers(cluster)
 
+    # Slots of indexes and of live keys move between the job's steps.
+    live = leak(cluster, {f"tag:{n}": 20 for n in range(2, 30)})
+    moving = [key_slot(key) for n in range(2, 6) for key in (f"tag:{n}", f"k:tag:{n}/0")]
+
+    def move_a_slot(_):
+        if moving:
+            open_migration(moving.pop(), 1)()
+
+    assert (await prune(cluster, count=20, on_progress=move_a_slot)).complete
+    assert (members_of(cluster, live), moving, leftovers(cluster)) == (live, [], [])
+
+
+@SOAK
+async def test_members_whose_keys_nobody_serves_are_kept(new_cluster):
+    cluster = new_cluster("--cluster-require-full-coverage", "no")
+    leak(cluster, {"tag:1": 100})
+    home = cluster.owners[key_slot("tag:1")]
+    victim = next(each for each in cluster.primaries if each is not home)
+    before = home.call("SMEMBERS", "tag:1")
+    out_of_reach = {m for m in before if cluster.owners[key_slot(b"k:" + m)] is victim}
+    victim.kill()
+    async with ffscan.connect(home.url) as client:
+        arguments = {"match": "tag:*", "target": "k:{member}", "grace": 0, "patience": 0.5}
+        with pytest.raises(ffscan.StallError):
+            await ffscan.prune_members(client, **arguments)
+        done = await ffscan.prune_members(client, allow_non_covered_slots=True, **arguments)
+    assert (done.removed > 0, done.complete) == (True, False)
+    assert out_of_reach <= set(home.call("SMEMBERS", "tag:1"))
+
 
 async def test_a_put_back_that_a_failover_undoes_is_made_again(new_cluster, in_grace, around):
     """The replica has the removal and its entry, and neither the put-back nor the deletion."""
@@ -261,6 +290,7 @@ async def test_a_put_back_that_a_failover_undoes_is_made_again(new_cluster, in_g
     assert not leftovers(cluster)
 
 
+@SOAK
 async def test_a_failover_under_sentinel_during_the_grace_loses_no_member(stack, in_grace):
     watched = Watched(stack, sentinels=1)
     live = leak(watched, {"tag:1": 5})

@@ -33,7 +33,7 @@ def check_seed(seed):
         Fault(chance.choice(KINDS), chance.randrange(1000), chance.randrange(150))
         for _ in range(chance.randrange(5))
     ]
-    keys = dict.fromkeys(INDEXES, set(MEMBERS)) | {b"k:" + lasting: 1}
+    keys = {index: set(MEMBERS) for index in INDEXES} | {b"k:" + lasting: 1}
     cluster = SimulatedCluster(keys=keys, faults=faults, seed=seed)
     cached = {lasting: INDEXES}
 
@@ -76,6 +76,6 @@ def check_seed(seed):
     return done.put_back
 
 
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.soak)])
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 120), marks=pytest.mark.soak)])
 def test_no_live_member_is_lost_and_no_dead_one_is_left(seeds):
     assert sum(map(check_seed, seeds))

@@ -20,6 +20,7 @@ from ffscan._keyspace.writer import outlasting_cancellation
 from ffscan._text import log, plural, printable
 from ffscan.state import SlotSet, key_slot
 
+_BYTES_PER_MEMBER = 256
 _BRIEFLY = 1.0
 """Seconds that a job which is ending early waits for a node to answer."""
 
@@ -192,4 +193,5 @@ class Finisher:
 
 
 def _about(held: Held) -> tuple[bytes, int]:
-    return held.index, held.count
+    """Members with long values count as several, so that no call is very large."""
+    return held.index, max(held.count, len(held.packed) // _BYTES_PER_MEMBER)

@@ -144,7 +144,7 @@ class _Mending:
             async with background() as nursery:
                 if finisher:
                     nursery.start_soon(finisher.keep_finishing)
-                    await finisher.adopt(ALL_SLOTS, job.grace)
+                    await self._adopt(ALL_SLOTS)
                 guard = await FamilyGuard.begin(
                     walk.selector, job.options, job.target, force=job.force
                 )
@@ -200,11 +200,18 @@ class _Mending:
     async def _drain(self) -> None:
         await self._shop.load.wait_until_within(0)
 
-    async def _finish_leftovers(self, slots: SlotSet) -> bool:
+    async def _adopt(self, slots: SlotSet) -> SlotSet:
+        """Returns the slots whose journals it has looked for."""
         assert self._finisher
+        if self._job.options.allow_non_covered_slots:
+            slots -= self._shop.presence.unserved
         await self._finisher.adopt(slots, self._job.grace)
+        return slots
+
+    async def _finish_leftovers(self, slots: SlotSet) -> bool:
+        slots = await self._adopt(slots)
         await self._drain()
-        return True
+        return bool(slots)
 
     def _so_far(self, removals: Removals) -> Pruned:
         ledger = self._ledger

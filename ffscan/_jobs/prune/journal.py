@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from ffscan._errors import ServerError
+from ffscan._errors import NodeError, ServerError
 from ffscan._io import faults
 from ffscan._io.client import Client
 from ffscan._io.touching import leaving_idle_times
@@ -27,8 +27,8 @@ from ffscan.state._slots import keys_within
 T = TypeVar("T")
 
 SCRIPT = RowScript(__package__, "journal.lua", keys=2)
-MEMBERS_PER_CALL = 1000
-"""So many hold a server for two or three milliseconds."""
+MEMBERS_PER_CALL = 2000
+"""So many hold a server for three or four milliseconds."""
 _PER_ROW = 10
 """An entry costs a server about as much as so many members, on top of its own."""
 _FEW_JOURNALS = 20
@@ -138,9 +138,10 @@ class Journal:
             if len(names) <= _FEW_JOURNALS:
                 break
             if trio.current_time() >= deadline:
-                raise ServerError(
-                    "cannot tell whether an interrupted prune has left members out of their "
-                    "indexes; run the job again when every slot is served and has settled"
+                raise NodeError(
+                    "an interrupted prune may have left members out of their indexes, in slots "
+                    "that do not answer or keep moving; run the job again when they have settled",
+                    code=faults.UNREACHABLE,
                 )
         return found + names
 
@@ -162,8 +163,7 @@ class Journal:
         return all(key_slot(key) == slot for key in dead.keys)
 
     async def _run(self, action: str, rows: list[Row]) -> list[Any]:
-        with leaving_idle_times():
-            return await SCRIPT.run(self._client, [action], rows, to_one_node=True)
+        return await SCRIPT.run(self._client, [action], rows, to_one_node=True)
 
     async def _until_answered(
         self,
@@ -176,7 +176,9 @@ class Journal:
         deadline = trio.current_time() + self._patience
         while places:
             failed: dict[int, ServerError] = {}
-            for at, reply in zip(places, await send([rows[at] for at in places]), strict=True):
+            with leaving_idle_times():
+                replies = await send([rows[at] for at in places])
+            for at, reply in zip(places, replies, strict=True):
                 if isinstance(reply, ServerError):
                     failed[at] = reply
                 else:

@@ -109,7 +109,7 @@ class Remover:
             if not self.guard.admits(settled, dead, resolves=len(dead) < len(settled)):
                 shop.ledger.leave_gaps([named.index])
             elif dead:
-                doomed.append(attrs.evolve(each, references=dead))
+                doomed.append(each.narrowed(dead))
         return doomed
 
     async def _remove_all(self, doomed: list[Suspects]) -> None:
@@ -121,7 +121,7 @@ class Remover:
             most = min(most, self.pace.step, max(1, self._limit / _CALLS_PER_LIMIT))
         size = int(most)
         pieces = [
-            attrs.evolve(each, references=each.references[start : start + size])
+            each.narrowed(each.references[start : start + size])
             for each in doomed
             for start in range(0, len(each.references), size)
         ]
@@ -137,7 +137,7 @@ class Remover:
             fitting = each.references[: int(min(room, len(each.references)))]
             room -= len(fitting)
             if fitting:
-                allowed.append(attrs.evolve(each, references=fitting))
+                allowed.append(each.narrowed(fitting))
             if len(fitting) < len(each.references):
                 self._leave([each])
         return allowed

@@ -58,7 +58,7 @@ class References:
         return len(self.members)
 
     def __getitem__(self, span: slice) -> Self:
-        return attrs.evolve(self, members=self.members[span], keys=self.keys[span])
+        return self._with(self.members[span], self.keys[span])
 
     def naming(self, keys: Container[bytes]) -> Self:
         """Those that name one of these keys."""
@@ -68,8 +68,13 @@ class References:
         return self._only([key not in keys for key in self.keys]) if keys else self
 
     def _only(self, mask: list[bool]) -> Self:
-        members, keys = (list(itertools.compress(each, mask)) for each in (self.members, self.keys))
-        return attrs.evolve(self, members=members, keys=keys)
+        members = list(itertools.compress(self.members, mask))
+        keys = list(itertools.compress(self.keys, mask))
+        return self._with(members, keys)
+
+    def _with(self, members: list[bytes], keys: list[bytes]) -> Self:
+        """Like `attrs.evolve`, which would take most of the time where indexes are small."""
+        return type(self)(self.index, self.type, members, keys, self.template, self.weight)
 
 
 def _checked(key: object) -> bytes | None:

@@ -29,6 +29,9 @@ class Suspects:
     deadline: float = math.inf
     """When to stop looking again. It is set once a look has settled nothing."""
 
+    def narrowed(self, references: References) -> "Suspects":
+        return Suspects(references, self.batch, self.deadline)
+
     @property
     def size(self) -> int:
         return _OVERHEAD + len(self.references) * (2 * self.references.weight + _PER_NAME)
