@@ -17,7 +17,7 @@ from ffscan._jobs.backup.result import Fate
 from ffscan._jobs.cleaning.saving import Reply
 from ffscan._jobs.cleaning.writes import CHANGE
 from ffscan._jobs.prune import journal
-from ffscan._jobs.prune.entry import Entry
+from ffscan._jobs.prune.entry import JournalEntry
 from ffscan._keyspace.writer import Outcome
 from ffscan.testing._data_commands import COMMANDS, Key
 from ffscan.testing._model import Value
@@ -77,7 +77,7 @@ def _restore(key: Key, options: list[bytes], kind: bytes, body: bytes) -> int:
 def _move_members(
     index: Key, options: list[bytes], name: bytes, id: bytes, is_within_reach: bytes, packed: bytes
 ) -> Any:
-    entry, its_journal = Entry.unpack(packed), attrs.evolve(index, name=name)
+    entry, its_journal = JournalEntry.unpack(packed), attrs.evolve(index, name=name)
     if options != [b"remove"]:
         _put_back(index, entry)
         return 0 if name == index.name else COMMANDS[b"HDEL"](its_journal, id)
@@ -99,7 +99,7 @@ def _move_members(
     return written
 
 
-def _put_back(index: Key, entry: Entry) -> None:
+def _put_back(index: Key, entry: JournalEntry) -> None:
     value, type = index.peek(), entry.type.decode()
     if value.type != type if value else 0 < entry.expiry_ms <= index.world.now * 1000:
         return

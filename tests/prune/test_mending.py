@@ -11,6 +11,13 @@ from ffscan.state import key_slot
 from tests.prune.indexes import ADD, leak, leftovers, members_of, prune
 from tests.support.servers import everywhere, wait_until
 
+GRANTS = """
+    +scan +info +cluster|nodes +cluster|info +multi +exec +asking
+    +type +exists +pttl +pexpiretime +pexpireat +time +eval +evalsha +hlen +hscan +hget +hset +hdel
+    +scard +sscan +smismember +srem +sadd +zcard +zscan +zmscore +zrem +zadd
+    +hmget +hsetnx +hpexpiretime +hpexpireat
+"""
+
 
 @pytest.mark.parametrize("type", ADD)
 async def test_dead_members_go_and_live_ones_stay(deployment, type):
@@ -173,7 +180,9 @@ async def test_the_grants_in_the_manual_are_enough(deployment):
         "+hpexpireat",
     ]
     node = deployment.primaries[0]
-    grants = [each for each in grants if node.call("COMMAND", "INFO", each[1:].split("|")[0])[0]]
+    grants = [
+        each for each in GRANTS.split() if node.call("COMMAND", "INFO", each[1:].split("|")[0])[0]
+    ]
     keys = "~tag:*", "~k:*", "~ffscan:*"
     everywhere(deployment, "ACL", "SETUSER", "u", "on", "nopass", *keys, *grants)
     for number, type in enumerate(ADD):

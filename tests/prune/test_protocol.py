@@ -20,19 +20,19 @@ SOAK = pytest.mark.soak
 
 @pytest.fixture
 def around(monkeypatch):
-    """Has something happen just before and just after the first call of a `Journal` method."""
+    """Has something happen just before and just after the first call of a `Journals` method."""
 
     def hook(name, before=lambda: None, after=lambda: None):
-        method = getattr(journal.Journal, name)
+        method = getattr(journal.Journals, name)
 
         async def hooked(*arguments):
-            monkeypatch.setattr(journal.Journal, name, method)
+            monkeypatch.setattr(journal.Journals, name, method)
             before()
             result = await method(*arguments)
             after()
             return result
 
-        monkeypatch.setattr(journal.Journal, name, hooked)
+        monkeypatch.setattr(journal.Journals, name, hooked)
 
     return hook
 

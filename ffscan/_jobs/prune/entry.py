@@ -1,7 +1,7 @@
 """What a journal is called, and what it holds. Both are stored, so any later run must read them.
 
 A journal is a hash in the slot of the indexes that it is about. Each field has a random name, and
-its value is an `Entry`.
+its value is a `JournalEntry`.
 """
 
 import functools
@@ -42,7 +42,7 @@ def is_journal(key: bytes) -> bool:
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class Entry:
+class JournalEntry:
     """Members that are out of their index for now. It is stored as a MessagePack map.
 
     Attributes:

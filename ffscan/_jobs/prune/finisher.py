@@ -10,10 +10,10 @@ import trio
 from ffscan._errors import Error, ServerError
 from ffscan._jobs.backup.file import BackupFile
 from ffscan._jobs.backup.members import save_members
-from ffscan._jobs.prune.entry import Entry
+from ffscan._jobs.prune.entry import JournalEntry
 from ffscan._jobs.prune.journal import MEMBERS_PER_CALL
 from ffscan._jobs.prune.target import References
-from ffscan._jobs.prune.waiting import Agenda, Held
+from ffscan._jobs.prune.waiting import Agenda, HeldEntry
 from ffscan._jobs.prune.workshop import MAX_LOAD, MEMBERS_PER_LOOK, PAUSE, Removals, Workshop
 from ffscan._keyspace.presence import Sighting, glance
 from ffscan._keyspace.writer import outlasting_cancellation
@@ -25,20 +25,22 @@ _BRIEFLY = 1.0
 """Seconds that a job which is ending early waits for a node to answer."""
 
 
-class Verdict(NamedTuple):
+class LastLook(NamedTuple):
     """What the last look means for one entry."""
 
-    returning: Entry
+    returning: JournalEntry
     """All that are live or unknown. A failover may have undone an earlier put-back of them."""
-    removed: Entry
+    removed: JournalEntry
     unknown: References
 
 
-def verdict_on(entry: Entry, named: References, seen: Sighting, back: Collection[bytes]) -> Verdict:
+def verdict_on(
+    entry: JournalEntry, named: References, seen: Sighting, back: Collection[bytes]
+) -> LastLook:
     """`back` are the members that were put back earlier."""
     unknown = named.naming(seen.unknown)
     staying = {*named.naming(seen.present).members, *unknown.members}
-    return Verdict(entry.only(staying), entry.without(staying.union(back)), unknown)
+    return LastLook(entry.only(staying), entry.without(staying.union(back)), unknown)
 
 
 @attrs.define
@@ -47,10 +49,10 @@ class Finisher:
 
     shop: Workshop
     file: BackupFile | None
-    _held: dict[bytes, Held] = attrs.field(factory=dict)
-    _agenda: Agenda[Held] = attrs.field(factory=Agenda)
+    _held: dict[bytes, HeldEntry] = attrs.field(factory=dict)
+    _agenda: Agenda[HeldEntry] = attrs.field(factory=Agenda)
 
-    def hold(self, held: Held, grace: float) -> None:
+    def hold(self, held: HeldEntry, grace: float) -> None:
         self._held[held.id] = held
         self.shop.begin(held.batch, held.size)
         self._agenda.add(held, held.count, grace)
@@ -81,7 +83,7 @@ class Finisher:
                 continue
             silent.add(node)
             with trio.move_on_after(_BRIEFLY, shield=True), contextlib.suppress(Error):
-                entries = {each.id: Entry.unpack(each.packed) for each in call}
+                entries = {each.id: JournalEntry.unpack(each.packed) for each in call}
                 split = {id: each for id, each in entries.items() if self._is_split(each)}
                 await self.shop.journal.put_back(list(split.values()))
                 await self.shop.journal.close({id: entries[id] for id in entries.keys() - split})
@@ -99,13 +101,15 @@ class Finisher:
     async def _adopt(self, id: bytes, packed: bytes, journal: bytes, grace: float) -> None:
         shop = self.shop
         try:
-            entry = Entry.unpack(packed)
+            entry = JournalEntry.unpack(packed)
         except ValueError:
             raise ServerError(
                 f"{printable(journal)} holds an entry that this version of ffscan cannot read; "
                 "upgrade, or let the version that wrote it prune again"
             ) from None
-        held = Held(id, entry.index, packed, len(entry.members), shop.ledger.batch, is_adopted=True)
+        held = HeldEntry(
+            id, entry.index, packed, len(entry.members), shop.ledger.batch, is_adopted=True
+        )
         self.hold(held, max(grace, entry.grace_ms / 1000))
         named = entry.references()
         seen = await glance(shop.client, named.keys, expects_none=True)
@@ -114,9 +118,9 @@ class Finisher:
             await shop.journal.put_back([entry.only(live)])
         await shop.load.wait_until_within(MAX_LOAD)
 
-    async def _finish(self, due: list[Held]) -> None:
+    async def _finish(self, due: list[HeldEntry]) -> None:
         shop = self.shop
-        entries = [Entry.unpack(each.packed) for each in due]
+        entries = [JournalEntry.unpack(each.packed) for each in due]
         named = [each.references() for each in entries]
         keys = [key for each in named for key in each.keys]
         seen = await shop.presence.look(keys, expects_none=True)
@@ -136,7 +140,7 @@ class Finisher:
             removals = [each.removed.removal() for each in verdicts.values()]
             await save_members(self.file, shop.client.parts.nodes.endpoint.db, removals)
 
-        def about(held: Held) -> tuple[bytes, int]:
+        def about(held: HeldEntry) -> tuple[bytes, int]:
             return held.index, len(verdicts[held].returning.members)
 
         shop.load.add(1)  # The job must not end between a release and its report.
@@ -151,11 +155,11 @@ class Finisher:
                 await shop.report(removed)
         shop.load.drop(1)
 
-    def _is_split(self, entry: Entry) -> bool:
+    def _is_split(self, entry: JournalEntry) -> bool:
         """Whether members must go back, while their index and its journal may be on two nodes."""
         return bool(entry.members) and key_slot(entry.index) in self.shop.presence.migrating
 
-    async def _postpone(self, held: Held, returning: Entry) -> None:
+    async def _postpone(self, held: HeldEntry, returning: JournalEntry) -> None:
         """Put these back, and keep the entry. Once the patience is over, the next run has it."""
         now = trio.current_time()
         if returning.members:
@@ -168,14 +172,14 @@ class Finisher:
             held.deadline = min(held.deadline, now + self.shop.patience)
             self._agenda.add(held, held.count, PAUSE)
 
-    def _settle(self, held: Held, verdict: Verdict, *, was_there: bool) -> Removals:
+    def _settle(self, held: HeldEntry, verdict: LastLook, *, was_there: bool) -> Removals:
         shop, removed = self.shop, verdict.removed.members
         returned = held.count - len(removed)
         if not held.is_adopted:
             shop.ledger.spent -= returned
             # Those that were put back earlier may have been so for want of an answer.
             back = held.returned.difference(verdict.returning.members)
-            again = Entry.unpack(held.packed).only(back).references() if back else None
+            again = JournalEntry.unpack(held.packed).only(back).references() if back else None
             for unsure in filter(None, [verdict.unknown, again]):
                 shop.doubt(unsure, held.batch, held.deadline)
         elif verdict.unknown:
@@ -187,11 +191,11 @@ class Finisher:
         shop.ledger.put_back += returned
         return [(held.index, removed)] if removed else []
 
-    def _release(self, held: Held) -> None:
+    def _release(self, held: HeldEntry) -> None:
         del self._held[held.id]
         self.shop.end(held.batch, held.size)
 
 
-def _about(held: Held) -> tuple[bytes, int]:
+def _about(held: HeldEntry) -> tuple[bytes, int]:
     """Members with long values count as several, so that no call is very large."""
     return held.index, max(held.count, len(held.packed) // _BYTES_PER_MEMBER)

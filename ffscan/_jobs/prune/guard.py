@@ -27,7 +27,7 @@ _LATECOMERS = "*"
 
 
 @attrs.define
-class Standing:
+class FamilyFindings:
     """What is known of the indexes of one pattern and type."""
 
     indexes: int = 0
@@ -46,7 +46,7 @@ class FamilyGuard:
         self._examples = [key for row in rows for key in row.totals.examples]
         self._globs = Globs(_shape_of(row.pattern) for row in rows)
         self._families = {
-            (row.pattern, type.decode()): Standing(indexes=count)
+            (row.pattern, type.decode()): FamilyFindings(indexes=count)
             for row in rows
             for type, count in row.totals.types.items()
         }
@@ -131,9 +131,9 @@ class FamilyGuard:
                 if is_settled():
                     return
 
-    def _find_family(self, index: bytes, type: str) -> Standing:
+    def _find_family(self, index: bytes, type: str) -> FamilyFindings:
         pattern = next(iter(self._globs.fitting(index)), _LATECOMERS)
-        return self._families.setdefault((pattern, type), Standing())
+        return self._families.setdefault((pattern, type), FamilyFindings())
 
 
 def _shape_of(pattern: str) -> str:

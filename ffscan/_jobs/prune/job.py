@@ -26,7 +26,7 @@ from ffscan._io.client import Client
 from ffscan._jobs.backup.file import BackupFile, FileName, check_choice
 from ffscan._jobs.prune.finisher import Finisher
 from ffscan._jobs.prune.guard import FamilyGuard
-from ffscan._jobs.prune.journal import Journal
+from ffscan._jobs.prune.journal import Journals
 from ffscan._jobs.prune.ledger import Ledger
 from ffscan._jobs.prune.members import COUNT_COMMANDS, MemberReader, indexes_among
 from ffscan._jobs.prune.remover import Remover
@@ -132,7 +132,7 @@ class _Mending:
             client=client,
             patience=patience,
             presence=presence,
-            journal=Journal(client, patience),
+            journal=Journals(client, patience),
             ledger=ledger,
             report=self._report,
         )

@@ -14,7 +14,7 @@ from ffscan._errors import NodeError, ServerError
 from ffscan._io import faults
 from ffscan._io.client import Client
 from ffscan._io.touching import leaving_idle_times
-from ffscan._jobs.prune.entry import Entry, journal_of, journals
+from ffscan._jobs.prune.entry import JournalEntry, journal_of, journals
 from ffscan._jobs.prune.target import References
 from ffscan._keyspace.presence import Presence
 from ffscan._keyspace.rows import Row, RowScript, bytes_per_call
@@ -48,7 +48,7 @@ def new_id() -> bytes:
     return secrets.token_hex(12).encode()
 
 
-class Journal:
+class Journals:
     """All the journals of one database."""
 
     def __init__(self, client: Client, patience: float) -> None:
@@ -88,19 +88,19 @@ class Journal:
                 self._of(each.index),
                 new_id(),
                 int(self._is_within_reach(each)),
-                Entry.asking_for(each, grace).pack(),
+                JournalEntry.asking_for(each, grace).pack(),
             )
             for each in dead
         ]
         send = functools.partial(self._run, "remove")
         await self._until_answered(rows, send, lambda at, reply: take(at, rows[at][2], reply))
 
-    async def put_back(self, entries: Sequence[Entry]) -> None:
+    async def put_back(self, entries: Sequence[JournalEntry]) -> None:
         """It needs the indexes alone, so it does not wait for a migration."""
         rows = [(each.index, each.index, new_id(), 0, each.pack()) for each in entries]
         await self._until_answered(rows, functools.partial(self._run, "put back"))
 
-    async def close(self, entries: dict[bytes, Entry]) -> set[bytes]:
+    async def close(self, entries: dict[bytes, JournalEntry]) -> set[bytes]:
         """Put back these members, and delete the entries with these ids. Returns those it found.
 
         Both happen in one step, or else a failover could keep the deletion and lose the members.

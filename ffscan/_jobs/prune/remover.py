@@ -7,12 +7,12 @@ from typing import Any
 import attrs
 import trio
 
-from ffscan._jobs.prune.entry import Entry
+from ffscan._jobs.prune.entry import JournalEntry
 from ffscan._jobs.prune.finisher import Finisher
 from ffscan._jobs.prune.guard import FamilyGuard
 from ffscan._jobs.prune.journal import Miss
 from ffscan._jobs.prune.target import References
-from ffscan._jobs.prune.waiting import Held, Suspects
+from ffscan._jobs.prune.waiting import HeldEntry, Suspects
 from ffscan._jobs.prune.workshop import MAX_LOAD, MEMBERS_PER_LOOK, Workshop
 from ffscan._keyspace.easing import Easing
 from ffscan._keyspace.pace import Pace
@@ -148,8 +148,8 @@ class Remover:
         for each in left:
             self.shop.ledger.begin_work(each.batch)
 
-    async def _remove(self, call: list[Suspects]) -> list[tuple[Held, Entry]]:
-        shop, finisher, taken = self.shop, self.finisher, list[tuple[Held, Entry]]()
+    async def _remove(self, call: list[Suspects]) -> list[tuple[HeldEntry, JournalEntry]]:
+        shop, finisher, taken = self.shop, self.finisher, list[tuple[HeldEntry, JournalEntry]]()
         dead = [each.references for each in call]
         count = sum(map(len, dead))
         if not count:
@@ -167,8 +167,10 @@ class Remover:
                 shop.ledger.note_gone(asked.references.index)
                 self.note_gone([asked.references.index])
             elif reply != Miss.NOTHING:
-                entry = Entry.unpack(expect(reply, bytes))
-                held = Held(id, entry.index, reply, len(entry.members), asked.batch, asked.deadline)
+                entry = JournalEntry.unpack(expect(reply, bytes))
+                held = HeldEntry(
+                    id, entry.index, reply, len(entry.members), asked.batch, asked.deadline
+                )
                 shop.ledger.spent += held.count
                 finisher.hold(held, self.grace)
                 taken.append((held, entry))
@@ -184,7 +186,7 @@ class Remover:
                 await shop.journal.remove(dead, self.grace, take)
         return taken
 
-    async def _look_again(self, taken: list[tuple[Held, Entry]]) -> None:
+    async def _look_again(self, taken: list[tuple[HeldEntry, JournalEntry]]) -> None:
         """A key that was cached just before the removal need not wait for the grace to end."""
         named = [entry.references() for _, entry in taken]
         keys = [key for each in named for key in each.keys]

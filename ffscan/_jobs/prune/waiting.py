@@ -38,7 +38,7 @@ class Suspects:
 
 
 @attrs.define(eq=False)
-class Held:
+class HeldEntry:
     """The client's copy of an entry, so that an evicted journal loses nothing."""
 
     id: bytes

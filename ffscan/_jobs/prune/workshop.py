@@ -6,7 +6,7 @@ import attrs
 import trio
 
 from ffscan._io.client import Client
-from ffscan._jobs.prune.journal import Journal
+from ffscan._jobs.prune.journal import Journals
 from ffscan._jobs.prune.ledger import Ledger
 from ffscan._jobs.prune.target import References
 from ffscan._jobs.prune.waiting import Agenda, Load, Suspects
@@ -28,7 +28,7 @@ class Workshop:
     client: Client
     patience: float
     presence: Presence
-    journal: Journal
+    journal: Journals
     ledger: Ledger
     report: Callable[[Removals], Awaitable[None]]
     load: Load = attrs.field(factory=Load)
