@@ -267,6 +267,7 @@ async def test_members_whose_keys_nobody_serves_are_kept(new_cluster):
     assert out_of_reach <= set(home.call("SMEMBERS", "tag:1"))
 
 
+@SOAK
 async def test_a_put_back_that_a_failover_undoes_is_made_again(new_cluster, in_grace, around):
     """The replica has the removal and its entry, and neither the put-back nor the deletion."""
     cluster = new_cluster(replicas=True)
