@@ -129,7 +129,9 @@ def test_every_layout_is_found_among_innocent_families(deployment):
                 [f"{sha(n % 3)}:item{n}" for n in range(600)],
                 add=("ZADD", 1),
             ),
-            *layout(lambda n: f"bycolor:{n % 31}", "doc:{{{}}}:body".format, ids("d", uid)),
+            *layout(
+                lambda n: f"doc-body-by-color:{n % 31}", "doc:{{{}}}:body".format, ids("d", uid)
+            ),
             *layout(lambda n: "jobs:pending", "job:{}:data".format, range(70_000, 70_600)),
             *layout(lambda n: "blob-index", "blob{}".format, ids("b")),
         ]
@@ -145,7 +147,7 @@ def test_every_layout_is_found_among_innocent_families(deployment):
         ("conj:*:id=*", "{member}"),
         ("shop:?tags?t*", "{member}"),
         ("lara_cache_tag:*:entries", "lara_cache_{member}"),
-        ("bycolor:*", "doc:{{member}}:body"),
+        ("doc-body-by-color:*", "doc:{{member}}:body"),
         ("jobs:pending", "job:{member}:data"),
         ("blob-index", "blob{member}"),
     }
@@ -155,6 +157,45 @@ def test_every_layout_is_found_among_innocent_families(deployment):
         assert leak.bytes > 0
         if leak.match in ("people:*:*", "ticket:*:*"):
             assert leak.exclude == (leak.match[:-1] + "idx",)
+
+
+@pytest.mark.parametrize(
+    ("index", "key", "make"),
+    [
+        ("segment:{}", "cart:{}", uid),
+        ("tag:{}", "cart:{}", sha),
+        ("team:{}:users", "cart:user:{}", uid),
+        ("followers:{}", "{}", uid),
+        ("user:followers:{}", "user:{}", uid),
+        ("user_friends:{}", "user:{}", uid),
+        ("newsletter:{}", "{}", "reader{}@example.com".format),
+        ("visited:{}", "{}", "https://example.com/{}".format),
+        ("banned:{}", "{}", "2001:db8::{:x}".format),
+    ],
+)
+def test_a_list_of_things_is_no_index_of_what_some_of_them_have(server, index, key, make):
+    server.pipe(layout(lambda n: index.format(n % 30), key.format, map(make, range(600))))
+    assert not find(server).leaks
+
+
+def test_a_registry_of_queues_does_not_leak_when_they_are_empty(server):
+    names = [f"work:queue:{n}" for n in range(100)]
+    server.pipe([("SADD", "work:queues", *names), *(("RPUSH", each, "x") for each in names[:10])])
+    assert not find(server).leaks
+    server.pipe([("SET", each, "x") for each in names[:10]])
+    assert rules(find(server)) == {("work:queues", "{member}")}
+
+
+def test_an_index_that_says_it_lists_keys_needs_no_namespace_in_them(server):
+    server.pipe(layout(lambda n: "all-keys", str, map(sha, range(300))))
+    assert rules(find(server)) == {("all-keys", "{member}")}
+
+
+def test_numeric_indexes_are_found_when_few_of_them_are_sampled(server, monkeypatch):
+    """The id 30 resolves against the index `ticket:age:30`, which is not in the sample."""
+    monkeypatch.setattr("ffscan._jobs.prune.leaks.search._INDEXES_OF_A_FAMILY", 15)
+    server.pipe(spring_data("ticket", list(range(1, 401))))
+    assert ("ticket:*:*", "ticket:{member}") in rules(find(server))
 
 
 def test_a_huge_index_with_hardly_a_live_member_is_found(server):
@@ -210,7 +251,7 @@ def test_the_printed_commands_mend_every_database_and_spare_other_sets(server):
         [("SELECT", 3), ("SCARD", "people"), ("SCARD", f"people:{ids[1]}:idx"), ("SELECT", 0)]
     )
     assert left[1:3] == [10, 2]
-    again = cli("prune", server.url, "--exclude", "*:idx")  # Those name the sets that were emptied.
+    again = cli("prune", server.url)
     assert (again.returncode, again.stdout) == (0, "")
 
 

@@ -4,11 +4,11 @@ That members resolve proves little. Small numbers resolve against any family wit
 a list of users resolves against their carts, though a user without a cart is not dead. So:
 
 - No other template may find keys for the members that this one calls dead.
-- A member that spells out a whole key, such as `page:7`, needs nothing more.
-- Random ids need two of these signs: the names are related; the indexes look like indexes, by
-  their name or their number; they list most keys of the template. Without related names, those
-  keys must expire too.
-- Any other ids need related names, and indexes that list most of a family of expiring keys.
+- The keys must not be lists or sets without a TTL. Those vanish whenever they are empty.
+- A member that spells out a whole key with its namespace, such as `page:7`, needs nothing more.
+- Any other needs related names: the indexes' name has each word that says what the keys are.
+- Random ids also need indexes that look like indexes, or that list most keys of the template.
+- Numbers, dates and words also need indexes that list most of a family of expiring keys.
 """
 
 import itertools
@@ -23,17 +23,36 @@ Belief = Literal["yes", "no", "if they list most keys"]
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _RANDOM = re.compile(
-    rb"[0-9A-Za-z]{16} | [\x00-\x08\x0e-\x1f] | [0-9a-f]{8}-[0-9a-f]{4}-"
-    rb"| (?=[0-9A-Za-z]{8}) (?: [0-9]++[A-Za-z]++[0-9]++[A-Za-z] | [A-Za-z]++[0-9]++[A-Za-z]++[0-9]"
-    rb"| (?:[a-z]{1,2}+[A-Z]++){2} )",
+    rb"""
+    [0-9A-Za-z]{16}                 # a long token
+    | [\x00-\x08\x0e-\x1f]          # a binary id
+    | [0-9a-f]{8}-[0-9a-f]{4}-      # a UUID
+    | (?=[0-9A-Za-z]{8})            # a short token, if it keeps changing
+      (?: [0-9]++[A-Za-z]++[0-9]++[A-Za-z] | [A-Za-z]++[0-9]++[A-Za-z]++[0-9]  # digits and letters
+      | (?:[a-z]{1,2}+[A-Z]++){2} )                                            # or its case
+    """,
     re.VERBOSE,
 )
-_SPELT_OUT = re.compile(rb"[A-Za-z].*[:/|._#-].|[:/|].*[A-Za-z]", re.DOTALL)
+_HAS_NAMESPACE = re.compile(
+    rb"""
+    (?! [a-z]+:// )                                     # A URL has none,
+    (?! [0-9A-Fa-f]{0,4} (?: :[0-9A-Fa-f]{0,4} ){3,}$ ) # nor has a MAC or IPv6 address,
+    (?! [0-9]{4}-[0-9]{2}-[0-9]{2}T )                   # nor has a time.
+    (?= .*[A-Za-z] ) .*[:|].
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 _OF_INDEXES = {"id", "idx", "index", "indexe", "tag", "key", "entry", "ref", "dep", "registry"}
-_OF_ANY_KEY = {"data", "entry", "key", "id", "val", "value", "obj", "object", "meta", "cache"}
+"""The stems of words which say that a key is an index."""
+_OF_ANY_KEY = {"data", "entry", "key", "id", "val", "value", "obj", "object", "meta"}
+"""The stems of words which do not say what a key is."""
 _MANY_INDEXES = 10
 _BY_CHANCE = 0.75
 """An unrelated family with keys for more of the dead members than this may be the real one."""
+_OUTLIVING = 0.25
+"""An expiring companion of a key, such as a copy, may outlive it for this share of the dead."""
+_CHURN = 0.001
+"""The share of keys that may come and go between two lookups."""
 
 
 def is_random(member: bytes) -> bool:
@@ -51,17 +70,21 @@ def mostly(test: Callable[[bytes], object], members: Iterable[bytes]) -> bool:
     return 2 * sum(1 for each in some if test(each)) > len(some)
 
 
+def mostly_expire(live: dict[bytes, int]) -> bool:
+    """Whether most of these PTTLs are those of keys that expire."""
+    return mostly(lambda member: live[member] >= 0, live)
+
+
 def are_related(pattern: str, template: Template) -> bool:
-    """Whether the indexes' name has the words that say what the template's keys are."""
+    """Whether the indexes' name has each word that says what the template's keys are.
+
+    One shared word is not enough: `team:*:users` does not list `cart:user:{member}`, and what has
+    dropped out of `cache:user:{member}` still exists.
+    """
     ours = _stems(pattern)
-    before, after = (_stems(each.decode("latin-1")) for each in template)
-    if "cache" in before + after and "cache" not in ours:
-        return False  # What has dropped out of a cache still exists.
-    before, after = (
-        [word for word in side if len(word) > 1 and word not in _OF_ANY_KEY]
-        for side in (before, after)
-    )
-    telling = before[-1:] + after or (["cache"] if "cache" in _stems(template.text) else [])
+    if template == WHOLE_KEY:
+        return "key" in ours or "cache" in ours
+    telling = [word for word in _stems(template.text) if len(word) > 1 and word not in _OF_ANY_KEY]
     return bool(telling) and all(_is_among(word, ours) for word in telling)
 
 
@@ -80,25 +103,26 @@ def best_template(
             return True
         # `people:age:*` holds the id 30, and `people:age:30` exists, by chance.
         names_indexes = mostly(is_index, map(template.key, ttls[template]))
-        return are_related(family.pattern, template) and not names_indexes
+        is_chance = names_indexes or template in family.vanish_when_empty
+        return are_related(family.pattern, template) and not is_chance
 
     likely = [template for template, live in ttls.items() if live and is_likely(template)]
+
+    def is_refuted_by(template: Template, rival: Template) -> bool:
+        """Whether the rival has keys for too many of the members that the template calls dead."""
+        live, found = ttls[template], ttls[rival]
+        saved = found.keys() - live.keys()
+        if rival.prefix == template.prefix and rival.suffix.startswith(template.suffix):
+            allowed = _OUTLIVING if all(found[each] >= 0 for each in saved) else 0
+        elif rival in likely:
+            allowed = 0
+        else:  # An index that bears the very name of its keys leaves no such doubt.
+            allowed = 1 if template in owned else _BY_CHANCE
+        return len(saved) > allowed * (len(members) - len(live)) + _CHURN * len(live)
+
     for template in sorted(likely, key=lambda each: len(each.text)):
-        live = ttls[template].keys()
-        dead = len(members) - len(live)
-        for rival, found in ttls.items():
-            saved = found.keys() - live
-            if rival.prefix == template.prefix and rival.suffix.startswith(template.suffix):
-                # A companion of a key, such as a copy, may outlive it for a while.
-                allowed = 0.25 * dead if all(found[each] >= 0 for each in saved) else 0
-            elif rival in likely:
-                allowed = 0
-            else:  # An index that bears the very name of its keys leaves no such doubt.
-                allowed = dead if template in owned else _BY_CHANCE * dead
-            if len(saved) > allowed + len(live) / 1000:  # Keys come and go between two lookups.
-                break
-        else:
-            return template
+        if not any(is_refuted_by(template, rival) for rival in ttls):
+            return None if template in family.vanish_when_empty else template
     return None
 
 
@@ -106,41 +130,46 @@ def belief(pattern: str, indexes: int, template: Template, live: dict[bytes, int
     """Judge the rule for the indexes of `pattern`, given the PTTLs of their live members' keys."""
     if _speaks_for_itself(template, live):
         return "yes"
-    are_random = mostly(is_random, live)
-    keys_expire = mostly(lambda member: live[member] >= 0, live)
-    look_like_indexes = indexes >= _MANY_INDEXES or _OF_INDEXES.intersection(_stems(pattern))
-    if are_related(pattern, template):
-        if are_random and (look_like_indexes or pattern.count(":") > 1):
-            return "yes"
-        return "if they list most keys" if are_random or keys_expire else "no"
-    if are_random and keys_expire and look_like_indexes and not _plural_in(pattern):
-        return "if they list most keys"
-    return "no"
+    if not are_related(pattern, template):
+        return "no"
+    if not mostly(is_random, live):
+        return "if they list most keys" if mostly_expire(live) else "no"
+    look_like_indexes = (
+        indexes >= _MANY_INDEXES
+        or pattern.count(":") > 1
+        or _OF_INDEXES.intersection(_stems(pattern))
+    )
+    return "yes" if look_like_indexes else "if they list most keys"
 
 
 def lists_something_else(pattern: str, template: Template) -> bool:
-    """As `user:*:following` and `shop:ratings` do, though their names are related to the keys'."""
-    last, theirs = pattern.rpartition(":")[2], _stems(template.text)
-    if "*" in last or not are_related(pattern, template):
+    """Whether the name, though related to the keys', is that of a relation and not of an index.
+
+    `user:*:following`, `user:followers:*` and `shop:ratings` are such names.
+    """
+    if template == WHOLE_KEY or not are_related(pattern, template):
         return False
-    if "*" not in pattern and pattern.count(":") > 1:
-        return False  # Its last part is a value, as in `people:city:athens`.
-    words = _stems(last)
-    if _OF_INDEXES.intersection(words) or (words and _is_among(words[-1], theirs)):
+    if pattern.endswith(":*") and pattern.count(":") <= template.prefix.count(b":") + 1:
+        name, needs_plural = pattern.removesuffix(":*").rpartition(":")[2], True
+    else:
+        name = pattern.rpartition(":")[2]
+        needs_plural = not pattern.encode().startswith(template.prefix + b"*")
+    ends_in_a_value = "*" not in pattern and pattern.count(":") > 1  # As `people:city:athens` does.
+    if "*" in name or ends_in_a_value:
         return False
-    is_of_one_key = pattern.encode().startswith(template.prefix + b"*")
-    return is_of_one_key or bool(_plural_in(pattern))
+    words = _stems(name)
+    if _OF_INDEXES.intersection(words) or (words and _is_among(words[-1], _stems(template.text))):
+        return False
+    return _ends_in_plural(name) or not needs_plural
 
 
 def _speaks_for_itself(template: Template, live: Collection[bytes]) -> bool:
-    return template == WHOLE_KEY and mostly(lambda m: _SPELT_OUT.search(m) or is_random(m), live)
+    return template == WHOLE_KEY and mostly(_HAS_NAMESPACE.match, live)
 
 
-def _plural_in(pattern: str) -> str:
-    """What the indexes' last word says that they list, or nothing."""
-    last = "".join(_WORDS.findall(pattern)[-1:]).lower()
-    is_plural = len(last) > 3 and last.endswith("s") and not last.endswith(("ss", "us", "is"))
-    return _stem(last) if is_plural and _stem(last) not in _OF_INDEXES else ""
+def _ends_in_plural(name: str) -> bool:
+    last = "".join(_WORDS.findall(name)[-1:]).lower()
+    return len(last) > 3 and last.endswith("s") and not last.endswith(("ss", "us", "is"))
 
 
 def _is_among(word: str, others: list[str]) -> bool:

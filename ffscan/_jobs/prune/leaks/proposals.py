@@ -20,6 +20,7 @@ _FEWEST_DEAD = 20
 _MANY_DEAD = 1000
 """A family with so many leaks even if its healthy neighbours outweigh it."""
 _MOST_NAMED = 20
+"""A command excludes at most so many indexes of a family by their names."""
 
 
 @attrs.frozen
@@ -45,20 +46,21 @@ class Proposal:
         members = dead = size = spared = 0.0
         dead_example, has_bad_family = None, False
         for family in self.families:
-            members_before, dead_before = members, dead
+            its_members = its_dead = 0.0
             for index in family.sample:
                 if is_spared(index.key):
                     spared += index.stands_for
                     continue
                 gone = [member for member in index.members if member not in live]
                 share = len(gone) / max(1, len(index.members))
-                members += index.stands_for * index.count
-                dead += index.stands_for * index.count * share
+                its_members += index.stands_for * index.count
+                its_dead += index.stands_for * index.count * share
                 size += index.stands_for * index.size * share
                 dead_example = gone[0] if gone else dead_example
-            dead -= sum(weight for member, weight in family.witnesses.items() if member in live)
-            least = max(_MANY_DEAD, _DEAD_SHARE * (members - members_before))
-            has_bad_family |= dead - dead_before >= least
+            its_dead -= sum(weight for member, weight in family.witnesses.items() if member in live)
+            has_bad_family |= its_dead >= max(_MANY_DEAD, _DEAD_SHARE * its_members)
+            members += its_members
+            dead += its_dead
         is_bad = has_bad_family or dead >= max(_FEWEST_DEAD, _DEAD_SHARE * members)
         if dead_example is None or not is_bad:
             return None
@@ -93,15 +95,18 @@ def propose(families: list[SampledFamily]) -> Iterator[Proposal]:
         if not (template and template.can_be_typed):
             continue
         if not evidence.lists_something_else(family.pattern, template):
-            parts = _parts(family.pattern)
-            groups[template, (family.type, family.scope, parts[0], min(3, len(parts)))].append(
-                family
-            )
+            groups[template, _kinship(family)].append(family)
     for (template, _), group in groups.items():
         if together := _proposal(group, template, families):
             yield together
         elif len(group) > 1:
             yield from filter(None, (_proposal([each], template, families) for each in group))
+
+
+def _kinship(family: SampledFamily) -> object:
+    """What families must share to go under one glob. `zc:ids` stays apart from `zc:ti:*`."""
+    parts = _parts(family.pattern)
+    return family.type, family.scope, parts[0], min(3, len(parts))
 
 
 def _forget_back_references(families: list[SampledFamily]) -> None:
@@ -135,10 +140,10 @@ def _proposal(
     looks = {evidence.look_of(m) for m in itertools.chain(live, *(i.members for i in proven))}
 
     def is_foreign(index: SampledIndex) -> bool:
-        is_unread = index.count and not index.members
-        return bool(
-            is_unread or (index.members and looks.isdisjoint(map(evidence.look_of, index.members)))
-        )
+        """Whether its members look unlike those that resolve, or were too long to be read."""
+        if not index.members:
+            return index.count > 0
+        return looks.isdisjoint(map(evidence.look_of, index.members))
 
     def takes_ours(glob: str) -> bool:
         return any(map(_fits([glob]), (index.key for index in ours)))
@@ -149,9 +154,7 @@ def _proposal(
         taken = [index for index in family.sample if is_taken(index.key)]
         if family.type != group[0].type or not taken:
             continue
-        is_sibling = tuple(_parts(family.pattern)[:-1]) in parents and len(taken) == len(
-            family.sample
-        )
+        is_sibling = tuple(_parts(family.pattern)[:-1]) in parents and taken == family.sample
         if family in group:
             strangers = list(filter(is_foreign, taken))
         elif is_sibling and not any(family.ttls.values()) and not any(map(is_foreign, taken)):
@@ -184,9 +187,9 @@ def _covering(patterns: list[str]) -> str:
     separator = head[0][-1] if head else ""
     middle = "*" + separator if tail else "*"
     if len(head) == 1 and not tail and fewest > 2:
-        middle = f"*{separator}*"
+        middle = f"*{separator}*"  # A bare `people:*` would take the keys' own family too.
     elif label := re.match(r"\?\w+\?", "".join(_shared_start([each[len(head)] for each in split]))):
-        middle = label[0] + middle
+        middle = label[0] + middle  # A word between control characters, as in `shop:?tags?*`.
     return "".join([*head, middle, *tail])
 
 

@@ -1,6 +1,7 @@
 """Fair samples, of bounded size, of the indexes of each family and of their members."""
 
 import heapq
+import itertools
 import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,6 +30,7 @@ COMMANDS = {
 }
 LONGEST_NAME = 1024
 """A longer member is taken for data, and not for the name of a key."""
+_TYPES_ASKED = 20
 _PER_COMMAND = 500
 _PER_ROUND_TRIP = 2000
 
@@ -58,6 +60,8 @@ class SampledFamily:
     """Members that were found from a sample of the keys, with how many each represents."""
     ttls: dict[Template, dict[bytes, int]] = attrs.field(factory=dict)
     """For each likely template, the members whose keys exist, with the PTTL of those."""
+    vanish_when_empty: set[Template] = attrs.field(factory=set)
+    """The templates whose keys are lists or sets without a TTL, like the queues of a registry."""
 
     @property
     def members(self) -> set[bytes]:
@@ -118,6 +122,12 @@ async def living(client: Client, template: Template, members: Sequence[bytes]) -
     """The members whose keys exist, with the PTTL of those."""
     ttls = await ask(client, [(("PTTL", template.key(member)), 1) for member in members])
     return {member: ttl for member, ttl in zip(members, ttls, strict=True) if ttl != -2}
+
+
+async def are_collections(client: Client, keys: Iterable[bytes]) -> bool:
+    """Whether the first few keys are mostly lists, sets or sorted sets."""
+    types = await ask(client, [(("TYPE", key), 1) for key in itertools.islice(keys, _TYPES_ASKED)])
+    return 2 * sum(each in (b"list", b"set", b"zset") for each in types) > len(types)
 
 
 async def ask(client: Client, commands: Iterable[tuple[Command, int]]) -> list[Any]:

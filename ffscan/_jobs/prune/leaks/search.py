@@ -218,7 +218,11 @@ class LeakSearch:
             likeliest = (itertools.islice(each, _TEMPLATES_TRIED) for each in (templates, related))
             members = sorted(family.members)
             for template in dict.fromkeys(itertools.chain(*likeliest)):
-                family.ttls[template] = await sampling.living(client, template, members)
+                live = family.ttls[template] = await sampling.living(client, template, members)
+                if evidence.mostly_expire(live):
+                    continue
+                if await sampling.are_collections(client, map(template.key, live)):
+                    family.vanish_when_empty.add(template)
 
     async def _count_keys(
         self, client: Client, proposals: Collection[Proposal]
