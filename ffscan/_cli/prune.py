@@ -102,6 +102,7 @@ def prune(
         limit=limit,
         members_per_second=members_per_second,
         dry_run=not yes,
+        all_keys=all_keys,
         force=force,
         grace=grace,
         backup=backup,

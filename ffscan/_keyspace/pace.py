@@ -22,10 +22,14 @@ class Pace:
         """When each turn ended, and its keys. A write may run as late as the end of its turn."""
         self._recent_keys = 0
 
+    @property
+    def is_unlimited(self) -> bool:
+        return self._per_second == math.inf
+
     @contextlib.asynccontextmanager
     async def turn(self, keys: int) -> AsyncIterator[None]:
         """Wait until so many keys may be written. The block writes them."""
-        if self._per_second == math.inf:
+        if self.is_unlimited:
             yield
             return
         while self._recent and self._recent_keys + keys > self._per_second:

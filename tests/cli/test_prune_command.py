@@ -40,6 +40,13 @@ def test_a_preview_lists_the_dead_members_and_writes_nothing(cluster, tmp_path):
     assert (members(cluster), list(tmp_path.iterdir())) == (24, [])
 
 
+def test_a_target_with_a_byte_that_is_no_utf8_prunes_every_index_with_all(server, tmp_path):
+    server.pipe([("SADD", "tag", "a", "b"), ("SET", b"\xff:a", 1), ("SET", "?:b", 1)])
+    flags = "--all", "--target", "\udcff:{member}", "--checkpoint", tmp_path / "c"
+    assert cli("prune", server.url, *flags, *AT_ONCE).returncode == 0
+    assert server.call("SMEMBERS", "tag") == [b"a"]
+
+
 def test_in_a_terminal_a_preview_shows_families(server):
     leak(server, 40)
     screen = on_terminal("prune", server.url, *RULE).decode()
@@ -73,6 +80,7 @@ def test_the_documented_grants_let_it_prune_and_restore_every_type(deployment, t
     assert 4000 < deployment.call("TTL", "tag:3") <= 5000
 
 
+@pytest.mark.soak
 def test_max_holds_over_resumes_and_another_target_is_another_job(cluster, tmp_path):
     leak(cluster)
     line = "prune", cluster.url, *AT_ONCE, "--checkpoint", tmp_path / "c"

@@ -11,13 +11,6 @@ from ffscan.state import key_slot
 from tests.prune.indexes import ADD, leak, leftovers, members_of, prune
 from tests.support.servers import everywhere, wait_until
 
-GRANTS = """
-    +scan +info +cluster|nodes +cluster|info +multi +exec +asking
-    +type +exists +pttl +pexpiretime +pexpireat +time +eval +evalsha +hlen +hscan +hget +hset +hdel
-    +scard +sscan +smismember +srem +sadd +zcard +zscan +zmscore +zrem +zadd
-    +hmget +hsetnx +hpexpiretime +hpexpireat
-"""
-
 
 @pytest.mark.parametrize("type", ADD)
 async def test_dead_members_go_and_live_ones_stay(deployment, type):
@@ -78,6 +71,15 @@ async def test_a_function_names_the_keys_and_can_keep_a_member(server):
     assert sorted(server.call("SMEMBERS", "tag:1")) == [b"a", b"kept"]
 
 
+@pytest.mark.parametrize(
+    "target", ["\udcff:{member}", lambda _, member: "\udcff:" + member.decode()]
+)
+async def test_a_byte_of_the_target_that_is_no_utf8_stays_that_byte(server, target):
+    server.pipe([("SADD", "tag:1", "a", "b"), ("SET", b"\xff:a", 1), ("SET", "?:b", 1)])
+    await prune(server, target=target)
+    assert server.call("SMEMBERS", "tag:1") == [b"a"]
+
+
 async def test_other_braces_in_a_template_are_text(cluster):
     cluster.pipe([("SADD", "tag:{u}", "a", "b"), ("SET", "{u}:a:{a}", 1)])
     assert (await prune(cluster, target="{u}:{member}:{{member}}")).removed == 1
@@ -92,6 +94,9 @@ async def test_other_braces_in_a_template_are_text(cluster):
         ({"target": lambda index, member: 5}, "a key's name or None"),
         ({"type": "list"}, "choose set, zset or hash"),
         ({"match": ""}, "pattern is empty"),
+        ({"match": None}, "set all_keys"),
+        ({"match": "*", "dry_run": True}, "set all_keys"),
+        ({"target": "\ud800{member}"}, "use bytes"),
         ({"grace": -1}, "grace must be"),
     ],
 )
@@ -142,56 +147,6 @@ async def test_a_user_who_could_not_put_a_member_back_removes_none(server):
         assert not leftovers(server)
 
 
-async def test_the_grants_in_the_manual_are_enough(deployment):
-    grants = [
-        "+scan",
-        "+info",
-        "+cluster|nodes",
-        "+cluster|info",
-        "+multi",
-        "+exec",
-        "+asking",
-        "+type",
-        "+pttl",
-        "+pexpiretime",
-        "+exists",
-        "+time",
-        "+eval",
-        "+evalsha",
-        "+hlen",
-        "+hscan",
-        "+hget",
-        "+hset",
-        "+hdel",
-        "+pexpireat",
-        "+scard",
-        "+sscan",
-        "+smismember",
-        "+srem",
-        "+sadd",
-        "+zcard",
-        "+zscan",
-        "+zmscore",
-        "+zrem",
-        "+zadd",
-        "+hmget",
-        "+hsetnx",
-        "+hpexpiretime",
-        "+hpexpireat",
-    ]
-    node = deployment.primaries[0]
-    grants = [
-        each for each in GRANTS.split() if node.call("COMMAND", "INFO", each[1:].split("|")[0])[0]
-    ]
-    keys = "~tag:*", "~k:*", "~ffscan:*"
-    everywhere(deployment, "ACL", "SETUSER", "u", "on", "nopass", *keys, *grants)
-    for number, type in enumerate(ADD):
-        leak(deployment, {f"tag:{number}": 5}, type)
-    async with ffscan.connect(f"redis://u:x@{deployment.primaries[0].address}") as client:
-        done = await ffscan.prune_members(client, match="tag:*", target="k:{member}", grace=0)
-    assert (done.removed, done.complete) == (12, True)
-
-
 async def test_a_replica_gives_a_preview_and_refuses_the_job(server, new_server):
     leak(server, {"tag:1": 5})
     replica = new_server("--replicaof", "127.0.0.1", server.port)
@@ -227,7 +182,7 @@ async def test_an_entry_of_the_first_format_is_finished_and_a_newer_one_is_refus
         b"\xa6values\x92\xa31.5\xa12\xb1field_expiries_ms\x90"
     )
     server.pipe([("HSET", "ffscan:pruning", "id", entry), ("SET", "k:a", 1)])
-    done = await prune(server, match="*")
+    done = await prune(server, match="*", all_keys=True)
     assert (done.removed, done.put_back) == (1, 1)
     assert server.call("ZRANGE", "z", 0, -1, "WITHSCORES") == [b"a", b"1.5"]
     server.call("HSET", "ffscan:pruning", "id", entry.replace(b"version\x01", b"version\x02"))

@@ -74,6 +74,17 @@ def in_grace(monkeypatch):
     return hook
 
 
+async def test_each_member_keeps_its_own_score_and_key_when_others_drop_out_of_a_call(
+    server, around, in_grace
+):
+    server.pipe(("ZADD", "tag:1", score, member) for score, member in enumerate("abcde"))
+    around("remove", before=lambda: server.pipe([("ZREM", "tag:1", "a"), ("SET", "k:c", 1)]))
+    in_grace(lambda: server.call("MSET", "k:a", 1, "k:b", 1, "k:e", 1))
+    done = await prune(server, target=lambda _, member: b"k:" + member, force=True)
+    assert server.call("ZMSCORE", "tag:1", *"abcde") == [None, b"1", b"2", None, b"4"]
+    assert (done.removed, done.put_back) == (1, 2)
+
+
 @pytest.mark.parametrize(
     "kind", [pytest.param(k, marks=[] if k in ("valkey", "redis6") else SOAK) for k in KINDS]
 )
@@ -125,9 +136,9 @@ async def test_an_evicted_journal_loses_nothing(server, in_grace):
     assert (server.call("SISMEMBER", "tag:1", DEAD), done.removed) == (1, 3)
 
 
-async def test_an_application_that_caches_in_either_order_loses_no_member(deployment):
+async def test_an_application_that_caches_in_either_order_loses_no_member(cluster):
     sizes = {f"tag:{n}": 500 for n in range(10)}
-    live = leak(deployment, sizes)
+    live = leak(cluster, sizes)
 
     async def cache_again(client, index):
         for n in range(1, 500, 5):
@@ -137,12 +148,12 @@ async def test_an_application_that_caches_in_either_order_loses_no_member(deploy
                 await client.execute(*write)
             live[index].add(member)
 
-    async with ffscan.connect(deployment.url) as client, trio.open_nursery() as nursery:
+    async with ffscan.connect(cluster.url) as client, trio.open_nursery() as nursery:
         for index in sizes:
             nursery.start_soon(cache_again, client, index)
-        assert (await prune(deployment, grace=1)).complete
-    assert members_of(deployment, live) == live
-    assert not leftovers(deployment)
+        assert (await prune(cluster, grace=1)).complete
+    assert members_of(cluster, live) == live
+    assert not leftovers(cluster)
 
 
 async def test_a_cancelled_job_puts_back_all_that_is_undecided(deployment):

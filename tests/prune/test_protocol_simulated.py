@@ -76,6 +76,6 @@ def check_seed(seed):
     return done.put_back
 
 
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 120), marks=pytest.mark.soak)])
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 120), marks=pytest.mark.soak)])
 def test_no_live_member_is_lost_and_no_dead_one_is_left(seeds):
     assert sum(map(check_seed, seeds))

@@ -25,6 +25,7 @@ async def prune_members(
     keys: Keys = None,
     type: str | None = None,
     where: Where | None = None,
+    all_keys: bool = False,
     force: bool = False,
     grace: float = GRACE,
     backup: FileName | None = None,
@@ -51,6 +52,7 @@ async def prune_members(
         target: The name of a member's key, in which `{member}` stands for the member. Or a plain
             function of the index and the member, which returns the name, or None to keep it.
         match, exclude, keys, type, where: Select the indexes, as for `scan`.
+        all_keys: Must be true if nothing but `exclude` narrows the selection.
         force: Also prune a family of indexes in which no member has a key. Otherwise it is left
             alone, and named in `unresolved`.
         grace: The most seconds that the application takes from adding a member to writing its key.
@@ -84,6 +86,7 @@ async def prune_members(
         limit=limit,
         members_per_second=members_per_second,
         dry_run=dry_run,
+        all_keys=all_keys,
         force=force,
         grace=grace,
         backup=backup,

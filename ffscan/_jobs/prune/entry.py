@@ -6,6 +6,7 @@ its value is a `JournalEntry`.
 
 import functools
 import itertools
+import operator
 from collections.abc import Container, Sequence
 from typing import Self
 
@@ -20,7 +21,6 @@ JOURNAL = b"ffscan:pruning"
 VERSION = 1
 _ENOUGH_TAGS = 110_000
 """Every slot is that of some number below this."""
-_COLUMNS = "members", "keys", "values", "field_expiries_ms"
 
 
 @functools.cache
@@ -41,7 +41,7 @@ def is_journal(key: bytes) -> bool:
     return key == JOURNAL or key.startswith(JOURNAL + b":{")
 
 
-@attrs.frozen(kw_only=True, repr=False)
+@attrs.frozen(repr=False)
 class JournalEntry:
     """Members that are out of their index for now. It is stored as a MessagePack map.
 
@@ -52,27 +52,31 @@ class JournalEntry:
         values, field_expiries_ms: As in a `Removal`.
     """
 
-    version: int = VERSION
+    version: int
     index: bytes
     type: bytes
-    expiry_ms: int = 0
+    expiry_ms: int
     grace_ms: int
     template: Sequence[bytes]
     members: list[bytes]
     keys: list[bytes]
-    values: Sequence[bytes] = ()
-    field_expiries_ms: Sequence[int] = ()
+    values: Sequence[bytes]
+    field_expiries_ms: Sequence[int]
 
     @classmethod
     def asking_for(cls, dead: References, grace: float) -> Self:
         """What the script is sent. It fills in the rest, and drops the members that stay."""
         return cls(
+            version=VERSION,
             index=dead.index,
             type=dead.type.encode(),
+            expiry_ms=0,
             grace_ms=round(grace * 1000),
             template=dead.template,
             members=dead.members,
             keys=[] if dead.template else dead.keys,
+            values=(),
+            field_expiries_ms=(),
         )
 
     @classmethod
@@ -82,13 +86,13 @@ class JournalEntry:
         if not isinstance(fields, dict) or fields.get(b"version") != VERSION:
             raise ValueError("not an entry of this version")
         try:
-            return cls(**{name.decode(): value for name, value in fields.items()})
-        except TypeError:
+            return cls(*_stored_fields(fields))
+        except KeyError:
             raise ValueError("not the fields of an entry") from None
 
     def pack(self) -> bytes:
         # The servers' Lua knows no binary type, and takes any bytes as a string.
-        return msgpack.packb(attrs.asdict(self, recurse=False), use_bin_type=False)
+        return msgpack.packb(dict(zip(_NAMES, _fields(self), strict=True)), use_bin_type=False)
 
     def references(self) -> References:
         keys = keys_by_template(self.template, self.members) if self.template else self.keys
@@ -105,5 +109,14 @@ class JournalEntry:
         return self._where([each not in members for each in self.members]) if members else self
 
     def _where(self, mask: list[bool]) -> Self:
-        kept = {name: list(itertools.compress(getattr(self, name), mask)) for name in _COLUMNS}
-        return attrs.evolve(self, **kept)  # type: ignore[arg-type]
+        fields = _fields(self)
+        kept = [list(itertools.compress(each, mask)) for each in fields[-_COLUMNS:]]
+        return type(self)(*fields[:-_COLUMNS], *kept)
+
+
+# An entry is made several times for each index, and by keyword that would take most of the time.
+_NAMES = list(attrs.fields_dict(JournalEntry))
+_fields = operator.attrgetter(*_NAMES)
+_stored_fields = operator.itemgetter(*map(str.encode, _NAMES))
+_COLUMNS = 4
+"""So many of the last fields have an item for each member."""

@@ -24,6 +24,7 @@ from ffscan._errors import ConfigError, ScanError, ServerError, StallError
 from ffscan._io import faults
 from ffscan._io.client import Client
 from ffscan._jobs.backup.file import BackupFile, FileName, check_choice
+from ffscan._jobs.cleaning.job import takes_every_key
 from ffscan._jobs.prune.finisher import Finisher
 from ffscan._jobs.prune.guard import FamilyGuard
 from ffscan._jobs.prune.journal import Journals
@@ -60,6 +61,7 @@ class Pruning:
     limit: int | None = _checks.field(_checks.whole(0, 10**18), None)
     members_per_second: float | None = _checks.field(_checks.number(0.001, "members"), None)
     dry_run: bool = _checks.field(_checks.flag, False)
+    all_keys: bool = _checks.field(_checks.flag, False)
     force: bool = _checks.field(_checks.flag, False)
     grace: float = _checks.field(_checks.number(0, "seconds"), GRACE)
     backup: FileName | None = _checks.field(check_choice, None)
@@ -72,6 +74,11 @@ class Pruning:
             raise ConfigError(f"a {wanted.type} has no members to prune; choose set, zset or hash")
         if not self.dry_run:
             check_excludes(wanted.exclude, writes=True)
+        if takes_every_key(self.selection) and not self.all_keys:
+            raise ConfigError(
+                "this would prune every key; narrow it with a pattern, a type or a condition, or "
+                "set all_keys to true"
+            )
 
     async def run(
         self,

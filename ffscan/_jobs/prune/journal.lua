@@ -72,17 +72,20 @@ end
 -- Keep the members that are in the index and not live, and note their scores or values.
 local function narrow(entry, live)
   local found = call(READ[entry.type], entry.index, unpack(entry.members))
-  local asked, named, has_values = entry.members, entry.keys, entry.type ~= 'set'
-  local members, keys, values, count = {}, {}, {}, 0
-  for at = 1, #asked do
+  local members, keys, count = entry.members, entry.keys, 0
+  for at = 1, #members do
     local value = found[at]
     if value and value ~= 0 and not live[at] then
       count = count + 1
-      members[count], keys[count] = asked[at], named[at]
-      values[count] = has_values and value or nil
+      if count < at then
+        members[count], keys[count], found[count] = members[at], keys[at], value
+      end
     end
   end
-  entry.members, entry.keys, entry.values = members, keys, values
+  for at = #members, count + 1, -1 do
+    members[at], keys[at], found[at] = nil, nil, nil
+  end
+  entry.values = entry.type == 'set' and {} or found
 end
 
 local function remove(index, journal, id, is_within_reach, packed)

@@ -23,6 +23,8 @@ from ffscan.state._replies import expect
 
 _LOOKS_AT_ONCE = 3
 """The servers work for one while the client works for another."""
+_WRITES_AT_ONCE = 2
+"""The server has the next call at hand when it ends one. A limit or a pace needs them in turn."""
 _STEPS_PER_LOOK = 20
 """Under a pace, a look serves about a second of removals, so that it is not stale by then."""
 _CALLS_PER_LIMIT = 100
@@ -45,10 +47,13 @@ class Remover:
     _gathered: list[Suspects] = attrs.field(factory=list)
     _gathered_members: int = 0
     _looks: trio.Semaphore = attrs.field(factory=lambda: trio.Semaphore(_LOOKS_AT_ONCE))
-    _writing: trio.StrictFIFOLock = attrs.field(factory=trio.StrictFIFOLock)
+    _writing: trio.Semaphore = attrs.field(init=False)
+    _making_room: trio.Lock = attrs.field(factory=trio.Lock)
     _easing: Easing = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
+        is_free = self.limit is None and self.pace.is_unlimited
+        self._writing = trio.Semaphore(_WRITES_AT_ONCE if is_free else 1)
         self._easing = Easing(self.shop.client, self.shop.patience)
         self.nursery.start_soon(self._keep_looking_again)
 
@@ -128,7 +133,8 @@ class Remover:
         for call in journal.calls(pieces, _about, size):
             async with self._writing:
                 taken = await self._remove(self._within_limit(call))
-            await self._look_again(taken)
+            if self.shop.client.is_cluster:  # On one server, the script has just looked.
+                await self._look_again(taken)
 
     def _within_limit(self, call: list[Suspects]) -> list[Suspects]:
         ledger, allowed = self.shop.ledger, []
@@ -177,7 +183,8 @@ class Remover:
 
         # The replicas get each member twice, since it is in the entry too.
         weight = 2 * sum(len(each) * each.weight for each in dead)
-        await self._easing.make_room([each.index for each in dead], weight)
+        async with self._making_room:
+            await self._easing.make_room([each.index for each in dead], weight)
         async with self.pace.turn(count):
             shop.ledger.spent += count
             if self.limit is not None:

@@ -5,10 +5,8 @@ from typing import ClassVar
 import attrs
 
 from ffscan import _checks
-from ffscan._errors import ConfigError
 from ffscan._findings import Finding
 from ffscan._jobs.backup.file import FileName, backup_for_one_cycle
-from ffscan._jobs.cleaning.job import takes_every_key
 from ffscan._jobs.cycle import uncovered
 from ffscan._jobs.dry_run import DryRun
 from ffscan._jobs.prune.job import GRACE, Pruning
@@ -36,7 +34,7 @@ class PruneScanner:
     match: Patterns = None
     exclude: Patterns = None
     type: str | None = None
-    all_keys: bool = _checks.field(_checks.flag, False)
+    all_keys: bool = False
     force: bool = False
     grace: float = GRACE
     backup: FileName | None = None
@@ -53,11 +51,7 @@ class PruneScanner:
     quiet_outcomes: ClassVar[frozenset[str]] = frozenset({"examined", "planned", "unlisted"})
 
     def __attrs_post_init__(self) -> None:
-        job = self._job(shard=None, dry_run=False)  # So that a mistake shows before the run.
-        if takes_every_key(job.selection) and not self.all_keys:
-            raise ConfigError(
-                "this would prune every key; narrow it with match, or set all_keys to true"
-            )
+        self._job(shard=None, dry_run=False)  # So that a mistake shows before the run.
 
     def _job(self, *, shard: tuple[int, int] | None, dry_run: bool) -> Pruning:
         return Pruning(
@@ -66,6 +60,7 @@ class PruneScanner:
             ),
             target=self.target,
             options=Options(count=self.count, rate=self.rate, allow_non_covered_slots=True),
+            all_keys=self.all_keys,
             force=self.force,
             grace=self.grace,
             backup=self.backup,

@@ -8,7 +8,6 @@ import attrs
 
 from ffscan import _checks
 from ffscan._errors import ConfigError
-from ffscan._io.guard import to_bytes
 
 Target = str | bytes | Callable[[bytes, bytes], bytes | str | None]
 """A template, or a function of an index and a member. Its None says that no key is named."""
@@ -18,7 +17,7 @@ PLACEHOLDER = b"{member}"
 def check_target(name: str, target: object) -> None:
     if _checks.is_async(target):
         raise ConfigError(f"{name} is called for every member, so it must be a plain function")
-    is_template = isinstance(target, str | bytes) and PLACEHOLDER in to_bytes(target)
+    is_template = isinstance(target, str | bytes) and PLACEHOLDER in _encoded(target)
     if not (is_template or callable(target)):
         raise ConfigError(
             f"{name} must contain {{member}}, which stands for each member, as in 'user:{{member}}'"
@@ -48,7 +47,7 @@ class References:
     @classmethod
     def of(cls, target: Target, index: bytes, type: str, members: list[bytes], weight: int) -> Self:
         if not callable(target):
-            template = to_bytes(target).split(PLACEHOLDER)
+            template = _encoded(target).split(PLACEHOLDER)
             return cls(index, type, members, keys_by_template(template, members), template, weight)
         named = {member: _checked(target(index, member)) for member in members}
         keys = {member: key for member, key in named.items() if key is not None}
@@ -58,11 +57,12 @@ class References:
         return len(self.members)
 
     def __getitem__(self, span: slice) -> Self:
-        return self._with(self.members[span], self.keys[span])
+        members = self.members[span]
+        return self if len(members) == len(self.members) else self._with(members, self.keys[span])
 
     def naming(self, keys: Container[bytes]) -> Self:
         """Those that name one of these keys."""
-        return self._only(list(map(keys.__contains__, self.keys)) if keys else [])
+        return self._only(list(map(keys.__contains__, self.keys))) if keys else self._with([], [])
 
     def not_naming(self, keys: Container[bytes]) -> Self:
         return self._only([key not in keys for key in self.keys]) if keys else self
@@ -80,4 +80,12 @@ class References:
 def _checked(key: object) -> bytes | None:
     if key is not None and not isinstance(key, bytes | str):
         raise ConfigError(f"target must return a key's name or None, not {type(key).__name__}")
-    return None if key is None else to_bytes(key)
+    return None if key is None else _encoded(key)
+
+
+def _encoded(name: str | bytes) -> bytes:
+    """As for a pattern, a byte that is no UTF-8 comes from the command line as a surrogate."""
+    try:
+        return name.encode(errors="surrogateescape") if isinstance(name, str) else name
+    except UnicodeError:
+        raise ConfigError("target has text that UTF-8 cannot spell; use bytes") from None

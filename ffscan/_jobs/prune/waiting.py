@@ -30,6 +30,8 @@ class Suspects:
     """When to stop looking again. It is set once a look has settled nothing."""
 
     def narrowed(self, references: References) -> "Suspects":
+        if references is self.references:
+            return self
         return Suspects(references, self.batch, self.deadline)
 
     @property
@@ -65,16 +67,18 @@ class Agenda(Generic[T]):
         self._heap: list[tuple[float, int, int, T]] = []
         self._order = itertools.count()
         self._wait = trio.CancelScope()
+        self._wake_at = math.inf
 
     def add(self, item: T, members: int, delay: float) -> None:
         due = trio.current_time() + delay
         heapq.heappush(self._heap, (due, next(self._order), members, item))
-        self._wait.deadline = min(self._wait.deadline, due + _GATHERING)
+        if due + _GATHERING < self._wake_at:  # Moving a deadline is slow, even to where it is.
+            self._wait.deadline = self._wake_at = due + _GATHERING
 
     async def take(self, most: int) -> list[T]:
         """Wait for something, and return all that is due, up to about `most` members."""
-        due = self._heap[0][0] if self._heap else math.inf
-        with trio.move_on_at(due + _GATHERING) as self._wait:
+        self._wake_at = self._heap[0][0] + _GATHERING if self._heap else math.inf
+        with trio.move_on_at(self._wake_at) as self._wait:
             await trio.sleep_forever()
         items, now = [], trio.current_time()
         while self._heap and self._heap[0][0] <= now and most > 0:
