@@ -256,7 +256,8 @@ class WritingCommand(abc.ABC, Generic[JobT, ProgressT]):
         parts = [f"{self._work()} and {self._tally()} in {seconds:.1f} s"]
         if unlisted := self._changed - self._printed:
             parts.append(f"the output may lack the last {unlisted:,}")
-        if unsure := so_far.spent - self._changed:
+        # A prune also counts what it finishes for an earlier run, on which it has spent nothing.
+        if (unsure := so_far.spent - self._changed) > 0:
             parts.append(f"{unsure:,} more may have been, and are not listed")
         if so_far.limit_reached:
             parts.append(f"--max {self._job.limit} is reached, and {self.noun}s are left")

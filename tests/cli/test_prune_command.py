@@ -5,6 +5,8 @@ import json
 import pytest
 
 import ffscan
+from ffscan._jobs.prune.entry import JOURNAL, JournalEntry
+from ffscan._jobs.prune.target import References
 from tests.io.test_acl import user
 from tests.support.running import cli, on_terminal, run
 
@@ -45,6 +47,15 @@ def test_a_target_with_a_byte_that_is_no_utf8_prunes_every_index_with_all(server
     flags = "--all", "--target", "\udcff:{member}", "--checkpoint", tmp_path / "c"
     assert cli("prune", server.url, *flags, *AT_ONCE).returncode == 0
     assert server.call("SMEMBERS", "tag") == [b"a"]
+
+
+def test_what_a_killed_run_has_left_is_listed_and_counted_without_doubt(server):
+    left = References.of("item:{member}", b"tag:0", "set", [b"d0"], weight=0)
+    server.call("HSET", JOURNAL, "id", JournalEntry.asking_for(left, grace=0).pack())
+    result = cli("prune", server.url, *RULE, *AT_ONCE)
+    assert (result.returncode, result.stdout) == (0, "tag:0\td0\n")
+    assert "1 member removed" in result.stderr
+    assert "may have been" not in result.stderr
 
 
 def test_in_a_terminal_a_preview_shows_families(server):
