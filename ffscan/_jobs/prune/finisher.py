@@ -198,4 +198,4 @@ class Finisher:
 
 def _about(held: HeldEntry) -> tuple[bytes, int]:
     """Members with long values count as several, so that no call is very large."""
-    return held.index, max(held.count, len(held.packed) // _BYTES_PER_MEMBER)
+    return held.index, max(held.count, held.length // _BYTES_PER_MEMBER)

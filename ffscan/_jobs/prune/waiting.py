@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import zlib
 from typing import Generic, TypeVar
 
 import attrs
@@ -18,6 +19,7 @@ _OVERHEAD = 500
 """About the bytes that it takes to keep any one thing."""
 _PER_NAME = 2 * 41
 """Python's bytes for a member and its key, beside their text."""
+_WORTH_SQUEEZING = 4000
 
 
 @attrs.frozen
@@ -39,13 +41,21 @@ class Suspects:
         return _OVERHEAD + len(self.references) * (2 * self.references.weight + _PER_NAME)
 
 
+def _squeezed(packed: bytes) -> bytes:
+    """Ids shrink by nearly half, so more fit into one grace. Looking for repeats would be slow."""
+    if len(packed) < _WORTH_SQUEEZING:
+        return packed
+    squeezer = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
+    return squeezer.compress(packed) + squeezer.flush()
+
+
 @attrs.define(eq=False)
 class HeldEntry:
     """The client's copy of an entry, so that an evicted journal loses nothing."""
 
     id: bytes
     index: bytes
-    packed: bytes = attrs.field(repr=False)
+    _packed: bytes = attrs.field(repr=False)
     count: int
     batch: int
     deadline: float = math.inf
@@ -54,10 +64,19 @@ class HeldEntry:
     """Whether it was found in a journal."""
     returned: frozenset[bytes] = attrs.field(default=frozenset(), repr=False)
     """The members that have been put back already."""
+    length: int = attrs.field(init=False)
+    """That of `packed`."""
+
+    def __attrs_post_init__(self) -> None:
+        self.length, self._packed = len(self._packed), _squeezed(self._packed)
+
+    @property
+    def packed(self) -> bytes:
+        return self._packed if self.length < _WORTH_SQUEEZING else zlib.decompress(self._packed)
 
     @property
     def size(self) -> int:
-        return _OVERHEAD + len(self.packed)
+        return _OVERHEAD + len(self._packed)
 
 
 class Agenda(Generic[T]):

@@ -15,7 +15,7 @@ from ffscan._scan.notices import Notices
 
 MEMBERS_PER_LOOK = 10_000
 """One survey serves so many."""
-MAX_LOAD = 32_000_000
+MAX_LOAD = 22_000_000
 """No more is read while so many bytes are put off. That bounds the journals too."""
 PAUSE = 0.2
 """Seconds before another try at what a migration or a failover was in the way of."""
