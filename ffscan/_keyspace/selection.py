@@ -7,13 +7,13 @@ import attrs
 
 from ffscan import _checks
 from ffscan._errors import ConfigError, TokenError
-from ffscan._keyspace.key_list import KeyList
+from ffscan._keyspace.key_list import KeyList, ListedKey
 from ffscan._keyspace.where import Where, check_where
 from ffscan.state import ScanState
 from ffscan.state._filter import Patterns
 
 Resume = ScanState | str | None
-Keys = Iterable[bytes | str] | None
+Keys = Iterable[ListedKey] | None
 
 
 @attrs.frozen

@@ -110,6 +110,7 @@ class WalkHints(Hints):
         super().__init__(start)
         self._may_miss_list = bool(selection.keys) and not start.origin
         self._has_looked = False
+        self._keys = selection.keys
 
     def note_judged(self, keys: int, gone: int) -> None:
         self._has_looked |= keys > 0
@@ -119,6 +120,11 @@ class WalkHints(Hints):
         super().give()
         if self._may_miss_list and self._has_looked:
             log.warning("no listed key was found; check the database, and the form of the list")
+        if self._keys and (dbs := self._keys.unread_dbs):
+            log.warning(
+                "the listed keys of database %s are left out; to take them, name it in the URL",
+                " and ".join(map(str, dbs[:10])),
+            )
 
 
 class KeyWalk:
@@ -197,7 +203,7 @@ class KeyWalk:
     async def take_up(self, *, writes: bool) -> None:
         """Begin as a job, whose credit depends on its work."""
         saved, topology = self._saved, await self._survey()
-        place = _checksum_of(self.selector.client.parts.nodes.endpoint)
+        place = checksum_of(self.selector.client.parts.nodes.endpoint)
         keys = self.selector.selection.keys
         state = take_up(saved, topology, writes=writes, listed=keys.digest if keys else "")
         state = placed(state, saved, topology, place)
@@ -315,7 +321,7 @@ def _count(slots: SlotSet) -> str:
     return plural(len(slots), "slot")
 
 
-def _checksum_of(endpoint: Endpoint) -> int:
+def checksum_of(endpoint: Endpoint) -> int:
     """A number, never 0, that stands for the addresses, the service and the database of a URL."""
     service = endpoint.sentinel and endpoint.sentinel.service
     return 1 + zlib.crc32(repr((sorted(endpoint.seeds), service, endpoint.db)).encode())

@@ -1,0 +1,1 @@
+"""Comparing the keys of two deployments."""
