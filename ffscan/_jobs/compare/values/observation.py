@@ -18,7 +18,7 @@ class Fingerprint:
     """As TYPE names it, or "" if only names are compared."""
     expires_ms: int | None = None
     """When it expires, on Trio's clock (`trio.current_time() * 1000`). None if it never does."""
-    digest: int = 0
+    digest: int = attrs.field(default=0, repr=False)
     """32 bits of the value, or of the part that differs. It is 0 unless the values differ."""
 
     def is_like(self, other: "Fingerprint") -> bool:
