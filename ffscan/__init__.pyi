@@ -28,6 +28,9 @@ from ._jobs.backup.result import Restored as Restored
 from ._jobs.cleaning.calls import delete_keys as delete_keys
 from ._jobs.cleaning.calls import expire_keys as expire_keys
 from ._jobs.cleaning.job import Changes as Changes
+from ._jobs.compare.calls import compare_keys as compare_keys
+from ._jobs.compare.result import Compared as Compared
+from ._jobs.compare.result import Difference as Difference
 from ._jobs.keys.blocking import scan_keys as scan_keys
 from ._jobs.keys.blocking import scan_pages as scan_pages
 from ._jobs.keys.pages import scan as scan

@@ -101,7 +101,8 @@ class NoDataError(Error):
 class ScanError(Error):
     """A scan stopped early. Resuming from `state` skips nothing that was not delivered.
 
-    From `scan_members`, `state` is a `MemberState`.
+    From `scan_members`, `state` is a `MemberState`. From `compare_keys`, it is like the
+    `state` of its result.
     """
 
     def __init__(self, message: str, state: "ScanState") -> None:

@@ -49,16 +49,26 @@ async def glance(client: Client, keys: list[bytes], *, expects_none: bool = Fals
 
     with leaving_idle_times():  # EXISTS is no use anyway, but a job's link then keeps its mode.
         if keys and expects_none and not client.is_cluster:
-            keys = await _not_ruled_out(client, keys)
+            counted = await _count_in_runs(client, keys)
+            keys = [key for run, count in counted if count != 0 for key in run]
         await for_each(client.parts.router.by_node(keys), ask, at_once=_NODES_AT_ONCE)
     return found
 
 
-async def _not_ruled_out(client: Client, keys: list[bytes]) -> list[bytes]:
-    """On one server, an EXISTS of many keys that answers 0 settles them all."""
+async def not_seen(client: Client, keys: list[bytes]) -> list[bytes]:
+    """Those of the keys that a glance does not find. It is quickest if there are few."""
+    if keys and not client.is_cluster:
+        with leaving_idle_times():
+            counted = await _count_in_runs(client, keys)
+        keys = [key for run, count in counted if count != len(run) for key in run]
+    return list(itertools.filterfalse((await glance(client, keys)).present.__contains__, keys))
+
+
+async def _count_in_runs(client: Client, keys: list[bytes]) -> list[tuple[list[bytes], object]]:
+    """On one server, an EXISTS of many keys settles them all if it finds all or none."""
     runs = [keys[span] for span in spans(keys, MAX_ROWS, bytes_per_call(client, keys[0]))]
     counts = await client.pipeline([("EXISTS", *run) for run in runs], raise_on_error=False)
-    return [key for run, count in zip(runs, counts, strict=True) if count != 0 for key in run]
+    return list(zip(runs, counts, strict=True))
 
 
 class Presence:

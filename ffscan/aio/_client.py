@@ -35,11 +35,29 @@ def bridged(function: _Call) -> _Call:
         for name, value in options.items():
             if isinstance(value, Iterator):
                 options[name] = list(value)
-            elif name == "on_progress" and callable(value):
+            elif name.startswith("on_") and callable(value):
                 options[name] = functools.partial(Home().call, value)
         return await on_trio(bridge, lambda: function(real, *listed, **options))
 
     return _named_after(function, call)
+
+
+def bridged_with_other(function: _Call) -> _Call:
+    """Like `bridged`, for a function whose second argument is a client too.
+
+    Each client has a Trio run of its own, so the second gets a twin on the run of the first.
+    """
+
+    async def with_twin(client: trio_client.Client, other: object, **options: Any) -> Any:
+        _, real = far_side_of(other)
+        parts = real.parts
+        twin = trio_client.open_client(
+            parts.nodes.endpoint, parts.patience, parts.transport, like=real
+        )
+        async with twin as second:
+            return await function(client, second, **options)
+
+    return _named_after(function, bridged(with_twin))
 
 
 def bridged_scan(function: _OpenScan) -> _OpenScan:

@@ -62,7 +62,7 @@ class Bookmark:
             if sealed != _sealed(sealed[4:]):
                 raise ValueError
             fields = json.loads(sealed[4:])
-            first, second = fields["reigns"] or (None, None)
+            first, second = fields["reigns"] or ("", "")
             fields.update(
                 reigns=tuple(map(ScanState.from_token, (first, second))) if first else (),
                 walked=fields["walked"] and ScanState.from_token(fields["walked"]),
