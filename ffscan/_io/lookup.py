@@ -4,6 +4,7 @@ The keys are taken to lie on one node, as those of a page do. So none is hashed,
 goes out as one buffer. Only a key that meets an error is routed on its own.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,12 +73,28 @@ def _around_key(command: Command) -> tuple[bytes, bytes]:
     return head, tail
 
 
+@functools.lru_cache(maxsize=1024)
+def _length_line(length: int) -> bytes:
+    return b"$%d\r\n" % length
+
+
+def _pack_for_each(keys: Sequence[bytes], forms: list[tuple[bytes, bytes]]) -> bytes:
+    """The first command for all keys, then the second, and so on. No Python runs for each key."""
+    parts = [b""] * (3 * len(keys))
+    parts[0::3] = map(_length_line, map(len, keys))
+    parts[1::3] = keys
+    packed = []
+    for head, tail in forms:
+        parts[2::3] = [b"\r\n" + tail + head] * (len(keys) - 1) + [b"\r\n" + tail]
+        packed += [head, b"".join(parts)]
+    return b"".join(packed)
+
+
 async def _ask(
     router: Router, keys: Sequence[bytes], forms: list[tuple[bytes, bytes]]
 ) -> list[Any]:
     """The replies to the first question for all keys, then those to the second, and so on."""
-    names = [b"$%d\r\n%b\r\n" % (len(key), key) for key in keys]
-    packed = b"".join([head + (tail + head).join(names) + tail for head, tail in forms])
+    packed = _pack_for_each(keys, forms)
     values = await router.send_packed(keys[0], packed, len(forms) * len(keys))
     if not has_errors(values):
         return values
@@ -85,7 +102,7 @@ async def _ask(
     for losses in range(_LOST_REPLIES):
         places = [(row, place) for place in sorted(failed) for row in range(len(forms))]
         routes = [keys[place] for _, place in places]
-        commands = [names[place].join(forms[row]) for row, place in places]
+        commands = [_pack_for_each([keys[place]], [forms[row]]) for row, place in places]
         replies = await router.send_anywhere(Batch(routes, commands))
         failed = set()
         for (row, place), value in zip(places, replies.values, strict=True):

@@ -2,13 +2,21 @@
 
 import contextlib
 import itertools
+import re
 import time
 
 import pytest
 import trio
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import ffscan
 from ffscan._jobs.compare.values import Sides, look
+from ffscan._jobs.compare.values.pieces import compare_in_pieces
+from ffscan._jobs.compare.values.sides import ask
+from ffscan.state import key_slot
+from tests.compare.test_values_meaning import changed_values
+from tests.support import mock
 from tests.support.servers import Server
 
 TIGHT = [
@@ -17,6 +25,11 @@ TIGHT = [
     for word in (f"--{name}", 0)
 ] + ["--list-max-ziplist-size", 2, "--rdbcompression", "no", "--stream-node-max-entries", 2]
 """Options with which small values take the encodings of large ones."""
+SHAPES = {
+    f"{type}:{count}".encode(): (type, count)
+    for type in ("string", "list", "set", "hash", "zset", "stream")
+    for count in (5, 400)
+}
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +45,12 @@ def sources():
             return made[kind, options]
 
         yield source
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    """Makes a key of 400 items too large to be read whole."""
+    monkeypatch.setattr("ffscan._jobs.compare.values.sides._MOST_BYTES", 4096)
 
 
 @contextlib.asynccontextmanager
@@ -139,22 +158,29 @@ async def test_keys_are_found_on_any_node_of_a_cluster(sources, cluster):
     assert names == {b"1": ("extra", "")}
 
 
-async def test_large_keys_are_compared_in_pieces(sources, server, monkeypatch):
-    monkeypatch.setattr("ffscan._jobs.compare.values.sides._MOST_BYTES", 4096)
+async def test_large_keys_are_compared_in_pieces(sources, server, small_pieces):
     await check_every_change(sources("redis6"), server, count=400)
     assert not any(map(server.calls, ["dump", "get", "hgetall", "smembers", "zrange"]))
 
 
-async def test_a_key_that_starts_with_small_items_is_not_read_whole(sources, server):
+async def test_large_items_after_small_ones_come_in_small_pieces(sources, server, monkeypatch):
+    replies = []
+
+    async def spying(*question):
+        replies.extend(await ask(*question))
+        return replies[-1:]
+
+    monkeypatch.setattr("ffscan._jobs.compare.values.pieces.ask", spying)
     source = sources("redis7")
     for side in source, server:
-        side.call("RPUSH", "queue", *range(200_000))
-        side.call("RPUSH", "queue", *[b"x" * 100_000] * 20)
+        side.call("RPUSH", "queue", *range(20_000))
+        side.call("RPUSH", "queue", *[b"x" * 100_000] * 100)
     server.call("LSET", "queue", -1, "y")
     assert await differences(source, server, [b"queue"]) == {
-        b"queue": ("value", "item 200019 differs")
+        b"queue": ("value", "item 20099 differs")
     }
     assert source.calls("dump") == server.calls("dump") == 0
+    assert max(len(b"".join(each)) for each in replies if isinstance(each, list)) < 1_000_000
 
 
 @pytest.mark.parametrize("denied", [["-dump"], ["-memory"], ["-dump", "-memory"]], ids=str)
@@ -187,8 +213,7 @@ async def test_expiries_may_differ_by_the_tolerance_and_no_more(sources, server)
 
 
 @pytest.mark.parametrize("count", [5, 400], ids=["whole", "in pieces"])
-async def test_field_ttls_count(sources, monkeypatch, count):
-    monkeypatch.setattr("ffscan._jobs.compare.values.sides._MOST_BYTES", 4096)
+async def test_field_ttls_count(sources, small_pieces, count):
     first, second, old = sources("redis8"), sources("valkey"), sources("redis6")
     keys = [b"near", b"far", b"lost", b"going"]
     for side in first, second, old:
@@ -223,15 +248,13 @@ async def test_a_changing_key_is_told_from_one_that_holds_still(sources, server)
 
 
 @pytest.mark.parametrize("kind", ["redis6", "valkey"])
-async def test_a_replica_is_the_same_as_its_primary(new_server, monkeypatch, kind):
+async def test_a_replica_is_the_same_as_its_primary(new_server, small_pieces, kind):
     """A replica hears neither of a consumer that got nothing, nor of a second delivery."""
-    monkeypatch.setattr("ffscan._jobs.compare.values.sides._MOST_BYTES", 4096)
     primary = new_server(kind=kind)
     replica = new_server("--replicaof", *primary.address.split(":"))
     while replica.info("replication", "master_link_status") != "up":
         await trio.sleep(0.02)
-    types = ["string", "list", "set", "hash", "zset", "stream"]
-    keys = {f"{type}:{count}".encode(): (type, count) for type in types for count in (5, 400)}
+    keys = SHAPES
     primary.pipe(each for key, shape in keys.items() for each in filling(key, *shape))
     for stream in "stream:5", "stream:400":
         for consumer, id in ("c", ">"), ("idle", ">"), ("c", 0):
@@ -242,11 +265,9 @@ async def test_a_replica_is_the_same_as_its_primary(new_server, monkeypatch, kin
     assert await differences(primary, replica, keys) == {}
 
 
-async def test_idle_times_stay_where_the_server_can_leave_them(sources, server, monkeypatch):
-    monkeypatch.setattr("ffscan._jobs.compare.values.sides._MOST_BYTES", 4096)
+async def test_idle_times_stay_where_the_server_can_leave_them(sources, server, small_pieces):
     source = sources("redis6")
-    types = ["string", "list", "set", "hash", "zset", "stream"]
-    keys = {f"{type}:{count}".encode(): (type, count) for type in types for count in (5, 400)}
+    keys = SHAPES
     source.pipe(each for key, shape in keys.items() for each in filling(key, *shape))
     for key in keys:
         server.call("RESTORE", key, 0, source.call("DUMP", key), "IDLETIME", 5000)
@@ -255,3 +276,92 @@ async def test_idle_times_stay_where_the_server_can_leave_them(sources, server, 
         assert [each.key for each in await look(sides, list(keys))] == [b"set:5"]
         assert sides.touched == (source.address,)
     assert min(server.call("OBJECT", "IDLETIME", key) for key in keys) >= 5000
+
+
+async def test_a_clock_that_is_ahead_makes_no_difference(sources, server):
+    """Behind a stand-in that is a minute ahead, one key has kept its date and one its time left."""
+    source = sources("valkey")
+    keys = [b"date", b"time left", b"neither"]
+    source.pipe(("SET", key, 1, "EX", 1000) for key in keys)
+    server.pipe(("SET", key, 1, "EX", s) for key, s in zip(keys, [1000, 1060, 1030], strict=True))
+
+    def ahead(*command):
+        try:
+            reply = server.call(*command)
+        except Exception as error:
+            return Exception(f"ERR {error}")
+        if command[0] == b"INFO":
+            return re.sub(rb"(?<=server_time_usec:)\d+", lambda m: b"%d" % (int(m[0]) + 6e7), reply)
+        return reply - 60_000 if command[0] == b"PTTL" else reply
+
+    with mock.answering(ahead) as port:
+        for pair in itertools.permutations([source, f"redis://127.0.0.1:{port}"]):
+            assert (await differences(*pair, keys)).keys() == {b"neither"}
+
+
+async def test_a_modules_type_is_unchecked_unless_its_dumps_are_equal(sources):
+    first, second = sources("redis8"), sources("redis8", *TIGHT)
+    first.pipe(("VADD", key, "VALUES", 2, 1, 2, "a") for key in ("copied", "changed"))
+    second.call("RESTORE", "copied", 0, first.call("DUMP", "copied"))
+    second.call("VADD", "changed", "VALUES", 2, 1, 2, "b")
+    found = await differences(first, second, [b"copied", b"changed"])
+    assert {key: kind for key, (kind, _) in found.items()} == {b"changed": "unchecked"}
+
+
+async def test_a_nearly_full_server_evicts_nothing(sources, new_server):
+    source, full = sources("redis6"), new_server("--maxmemory-policy", "allkeys-lru")
+    keys = [b"%d" % i for i in range(1000)]
+    for side in source, full:
+        side.pipe(filling(key, "list", 2000 if key == b"0" else 100)[0] for key in keys)
+    full.call("CONFIG", "SET", "maxmemory", int(full.info("memory", "used_memory")) + 500_000)
+    assert await differences(source, full, keys) == {}
+    assert full.info("stats", "evicted_keys") == "0"
+
+
+@settings(max_examples=60)
+@given(changed_values(), st.booleans())
+async def test_any_data_is_the_same_as_its_copy_until_it_changes(sources, server, case, in_pieces):
+    type, value, changed = case
+    source = sources("redis6", *TIGHT)
+    server.call("FLUSHALL")
+    source.pipe([*making("same", type, value), *making("changed", type, value)])
+    server.pipe([*making("same", type, value, backwards=True), *making("changed", type, changed)])
+    async with sides_of(source, server) as sides:
+        if in_pieces:
+            assert await compare_in_pieces(sides, b"same", 1 << 30) is None
+            assert (await compare_in_pieces(sides, b"changed", 1 << 30)).kind == "value"
+        else:
+            (found,) = await look(sides, [b"same", b"changed"])
+            assert (found.key, found.kind) == (b"changed", "value")
+
+
+def making(key, type, value, backwards=False):
+    """The commands that store a value. Only in a list and a stream does the order matter."""
+    if type in ("string", "list"):
+        return [("SET", key, value) if type == "string" else ("RPUSH", key, *value)]
+    if type == "stream":
+        return [("XADD", key, f"{id}-0", *value[id]) for id in sorted(value)]
+    rows = {
+        "set": [("SADD", key, name) for name in value],
+        "hash": [("HSET", key, name, value[name]) for name in value],
+        "zset": [("ZADD", key, repr(value[name]), name) for name in value],
+    }[type]
+    return rows[::-1] if backwards else rows
+
+
+async def test_keys_are_followed_into_a_slot_that_is_half_moved(sources, cluster, small_pieces):
+    source, slot = sources("redis7"), key_slot(b"{a}")
+    keys = {b"{a}" + key: shape for key, shape in SHAPES.items()}
+    for key, shape in keys.items():
+        source.pipe(filling(key, *shape))
+        cluster.call("RESTORE", key, 0, source.call("DUMP", key))
+    source.pipe([("HSET", "{a}hash:400", "f1", ""), ("HSET", "{a}hash:5", "f1", "")])
+    target = next(each for each in cluster.primaries if not each.call("DBSIZE"))
+    cluster.open_migration(slot, target)
+    try:
+        for _ in range(2):
+            cluster.move_keys(slot, target, len(keys) // 2)
+            found = await differences(source, cluster, keys)
+            assert found.keys() == {b"{a}hash:400", b"{a}hash:5"}
+    finally:
+        cluster.undo_migration(slot, target)

@@ -72,7 +72,8 @@ async def _look_at(sides: Sides, keys: list[bytes]) -> list[Observation]:
                 found[key] = Disparity(kind, "")
     if not sides.names_only:
         late = await unequal_expiries(sides, keys[0], first.ttls, second.ttls)
-        shared, sizes = keys, list(map(max, first.sizes, second.sizes))
+        shared = keys
+        sizes = [a if a > b else b for a, b in zip(first.sizes, second.sizes, strict=True)]
         if found:
             is_shared = [key not in found for key in keys]
             shared = list(itertools.compress(keys, is_shared))

@@ -73,6 +73,15 @@ def unequal_payloads(first: Sequence[bytes | None], second: Sequence[bytes | Non
     ]
 
 
+def are_plainly_equal(type: str, first: Any, second: Any) -> bool:
+    """A quick test of two whole values for what `content_of` would show. False proves nothing."""
+    if first == second:
+        return True
+    if type == "zset" and first[::2] == second[::2]:
+        return [*map(float, first[1::2])] == [*map(float, second[1::2])]
+    return type == "set" and {*first} == {*second}
+
+
 def content_of(type: str, reply: Any) -> Any:
     """From the reply that has a whole value: something that is equal if the meaning is."""
     match type:
@@ -107,8 +116,12 @@ def disparity(type: str, first: Any, second: Any, start: int = 0) -> Disparity |
     if type == "stream":
         detail = _in_streams(first, second)
     elif isinstance(first, dict):
-        detail = _in_members(type, first, second)
-        first, second = sorted(first.items()), sorted(second.items())
+        # The digests are of one member, so they depend neither on busy ones nor on a page's end.
+        name, alone = _least_unequal(first, second)
+        first, second = (name, first.get(name)), (name, second.get(name))
+        detail = f"a member {alone or 'has another score'}"
+        if type == "hash":
+            detail = f"field {quoted(name)} {alone or 'differs'}"
     elif len(first) != len(second):
         detail = in_lengths(type, start + len(first), start + len(second))
     else:
@@ -176,13 +189,6 @@ def _least_unequal(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> tuple
     if name in first and name in second:
         return name, ""
     return name, f"is only on the {'first' if name in first else 'second'}"
-
-
-def _in_members(type: str, first: Mapping[bytes, Any], second: Mapping[bytes, Any]) -> str:
-    name, alone = _least_unequal(first, second)
-    if type == "hash":
-        return f"field {quoted(name)} {alone or 'differs'}"
-    return f"a member {alone or 'has another score'}"
 
 
 def _in_streams(first: StreamContent, second: StreamContent) -> str:

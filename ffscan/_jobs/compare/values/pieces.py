@@ -32,6 +32,8 @@ COUNTERS = {
 }
 _LOOKUPS = {"set": "SMISMEMBER", "zset": "ZMSCORE", "hash": "HMGET"}
 _MOST_ITEMS = 1000
+_PENDING_BYTES = 64
+"""About what a pending entry takes in a reply."""
 _PAUSES = (0, 0.002, 0.01, 0.03)
 """Seconds before each reading of a piece."""
 
@@ -62,6 +64,34 @@ async def compare_in_pieces(sides: Sides, key: bytes, size: int) -> Disparity | 
         return CHANGED
 
 
+@attrs.define
+class _Stride:
+    """How many items to ask for next.
+
+    The items ahead may be far larger than those behind. What is left of the key's size shows that.
+    """
+
+    budget: int
+    items_left: int
+    bytes_left: int
+    _by_last_piece: int = FIRST_COUNT
+
+    @property
+    def count(self) -> int:
+        return min(self._by_last_piece, self.by_average)
+
+    @property
+    def by_average(self) -> int:
+        return max(1, min(_MOST_ITEMS, self.budget * self.items_left // max(1, self.bytes_left)))
+
+    def advance(self, words: Sequence[bytes]) -> None:
+        """Take in all the strings of a piece of `count` items."""
+        count, weight = self.count, weight_of(words)
+        self._by_last_piece = next_count(count, weight, self.budget)
+        self.items_left -= count
+        self.bytes_left -= weight
+
+
 @attrs.frozen
 class _LargeKey:
     sides: Sides
@@ -79,20 +109,24 @@ class _LargeKey:
         one, other = await self._read_until_equal(count)
         if one != other:
             return Disparity("value", meaning.in_lengths(self.type, one, other), (one, other))
-        return await self._compare_ranges(one)
+        return await (self._compare_list if self.type == "list" else self._compare_string)(one)
 
-    async def _compare_ranges(self, length: int) -> Disparity | None:
-        is_list = self.type == "list"
-        start, count = 0, FIRST_COUNT
-        while start < length:
-            question = "LRANGE" if is_list else "GETRANGE", KEY, start, start + count - 1
-            one, other = await self._read_until_equal(
-                functools.partial(self._ask, question=question)
-            )
-            if found := meaning.disparity(self.type, one, other, start):
-                return found
-            start += count
-            count = self._next_count(count, one) if is_list else self.sides.bytes_per_trip(self.key)
+    async def _compare_string(self, length: int) -> Disparity | None:
+        step = self.sides.bytes_per_trip(self.key)
+        for start in range(0, length, step):
+            one, other = await self._read_piece(("GETRANGE", KEY, start, start + step - 1))
+            if one != other:
+                return meaning.disparity("string", one, other, start)
+        return None
+
+    async def _compare_list(self, length: int) -> Disparity | None:
+        stride = self._stride(length)
+        while stride.items_left > 0:
+            start = length - stride.items_left
+            one, other = await self._read_piece(("LRANGE", KEY, start, start + stride.count - 1))
+            if one != other:
+                return meaning.disparity("list", one, other, start)
+            stride.advance(one)
         return None
 
     async def _compare_stream(self) -> Disparity | None:
@@ -102,40 +136,41 @@ class _LargeKey:
 
         head, other = await self._read_until_equal(read_head)
         found = meaning.disparity("stream", head, other)
-        for group in None, *head.groups:
-            found = found or await self._compare_rows(group, head.last_id)
+        found = found or await self._compare_entries(head.last_id)
+        for group in head.groups:
+            found = found or await self._compare_pending(group)
         return found
 
-    async def _compare_rows(self, group: bytes | None, last_id: bytes) -> Disparity | None:
-        """A group's pending entries, or with no group the stream's own."""
-        start, count = b"-", FIRST_COUNT
+    async def _compare_entries(self, last_id: bytes) -> Disparity | None:
+        start, stride = b"-", self._stride(await self._ask(self.sides.first, ("XLEN",)))
+        while True:
+            question = "XRANGE", KEY, start, last_id, "COUNT", stride.count
+            one, other = await self._read_piece(question)
+            if one != other:
+                pieces = StreamContent(entries=one), StreamContent(entries=other)
+                return meaning.disparity("stream", *pieces)
+            if len(one) < stride.count or one[-1][0] == last_id:
+                return None
+            start = b"(" + one[-1][0]
+            stride.advance([word for id, words in one for word in (id, *words)])
 
-        async def read(client: Client) -> list[Any]:
-            if group is None:
-                return list(
-                    await self._ask(client, ("XRANGE", KEY, start, last_id, "COUNT", count))
-                )
-            rows = await self._ask(client, ("XPENDING", KEY, group, start, last_id, count))
-            return [(id, [consumer]) for id, consumer, *_ in rows]
+    async def _compare_pending(self, group: bytes) -> Disparity | None:
+        start = b"-"
+        count = min(_MOST_ITEMS, self.sides.bytes_per_trip(self.key) // _PENDING_BYTES)
 
-        def content(rows: list[Any]) -> StreamContent:
-            if group is None:
-                return StreamContent(entries=rows)
-            return StreamContent(pending=[(group, id, consumer) for id, (consumer,) in rows])
+        async def read(client: Client) -> StreamContent:
+            rows = await self._ask(client, ("XPENDING", KEY, group, start, "+", count))
+            return StreamContent(pending=[(group, id, consumer) for id, consumer, *_ in rows])
 
         while True:
             one, other = await self._read_until_equal(read)
-            if one != other:
-                return meaning.disparity("stream", content(one), content(other))
-            if len(one) < count or one[-1][0] == last_id:
-                return None
-            start = b"(" + one[-1][0]
-            count = self._next_count(count, [word for _, words in one for word in words])
+            if one != other or len(one.pending) < count:
+                return meaning.disparity("stream", one, other)
+            start = b"(" + one.pending[-1][1]
 
     async def _compare_members(self, length: int) -> Disparity | None:
         """Walk each side, and look its members up on the other."""
-        fitting = self.sides.bytes_per_trip(self.key) * length // self.size
-        count = max(1, min(_MOST_ITEMS, fitting))
+        count = self._stride(length).by_average
         first, second = self.sides.first, self.sides.second
         for walked, asked in (first, second), (second, first):
             patience = walked.parts.patience
@@ -177,6 +212,9 @@ class _LargeKey:
             return {member: float(score) for member, score in pairs if score is not None}
         return {member: value for member, value in pairs if value not in (None, 0)}
 
+    async def _read_piece(self, question: Command) -> tuple[Any, Any]:
+        return await self._read_until_equal(lambda client: self._ask(client, question))
+
     async def _read_until_equal(self, read: Callable[[Client], Awaitable[Any]]) -> tuple[Any, Any]:
         for pause in _PAUSES:
             await trio.sleep(pause)
@@ -191,6 +229,5 @@ class _LargeKey:
             raise _ReplacedError(CHANGED.detail)
         return reply
 
-    def _next_count(self, count: int, words: Sequence[bytes]) -> int:
-        budget = self.sides.bytes_per_trip(self.key)
-        return min(_MOST_ITEMS, next_count(count, weight_of(words), budget))
+    def _stride(self, length: int) -> _Stride:
+        return _Stride(self.sides.bytes_per_trip(self.key), length, self.size)

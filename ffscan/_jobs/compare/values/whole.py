@@ -43,7 +43,9 @@ async def compare_whole(sides: Sides, keys: list[bytes]) -> dict[bytes, Disparit
         for key, one, other in await _read(sides, type, by_type[type]):
             if one is None or other is None:
                 found[key] = CHANGED
-            elif one != other and (disparity := _disparity(type, one, other)):
+            elif meaning.are_plainly_equal(type, one, other):
+                continue
+            elif disparity := _disparity(type, one, other):
                 found[key] = disparity
 
     async def compare_hash(row: tuple[bytes, Any, Any]) -> None:
