@@ -28,8 +28,9 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def _no_settings_from_outside(monkeypatch):
-    for name in "FFSCAN_URL", "FFSCAN_PASSWORD", "FFSCAN_SENTINEL_PASSWORD":
-        monkeypatch.delenv(name, raising=False)
+    for name in "URL", "PASSWORD", "SENTINEL_PASSWORD":
+        monkeypatch.delenv(f"FFSCAN_{name}", raising=False)
+        monkeypatch.delenv(f"FFSCAN_OTHER_{name}", raising=False)
 
 
 @pytest.fixture(scope="session")

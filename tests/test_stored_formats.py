@@ -48,7 +48,7 @@ scanners = [
 def test_a_token_and_a_checkpoint_of_version_1(tmp_path):
     shard, span = frozenset({"n1", "n2"}), SlotSet.span
     (tmp_path / "checkpoint").write_text(TOKEN_1 + "\n")
-    checkpoint = Checkpoint(tmp_path / "checkpoint", None, Job("scan"))
+    checkpoint = Checkpoint(tmp_path / "checkpoint", None, Job("scan"), ScanState)
     assert checkpoint.load() == ScanState.from_token(TOKEN_1)
     assert ScanState.from_token(TOKEN_1) == ScanState(
         filter=KeyFilter(b"user:\xff*", "hash"),
@@ -95,7 +95,9 @@ def test_a_token_of_version_2():
 def test_a_checkpoint_of_a_job_of_version_1(tmp_path):
     (tmp_path / "checkpoint").write_text(JOB_CHECKPOINT_1)
     where = ffscan.Where(no_ttl=True, idle_for=60, larger_than=1000)
-    checkpoint = Checkpoint(tmp_path / "checkpoint", None, Job("expire", where, (1, 4), {"ttl": 5}))
+    checkpoint = Checkpoint(
+        tmp_path / "checkpoint", None, Job("expire", where, (1, 4), {"ttl": 5}), ScanState
+    )
     assert checkpoint.load() == ScanState.from_token(TOKEN_2)
     assert checkpoint.counters == {"changed": 7}
 

@@ -5,15 +5,15 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Generic
 
 import trio
 
-from ffscan._cli.job import MAX_LENGTH, Job, decode, encode
+from ffscan._cli.job import MAX_LENGTH, Job, StateT, decode, encode
 from ffscan._cli.lock import is_open_as, locked
 from ffscan._cli.stdout import Stdout
 from ffscan._cli.streams import divert_stderr
 from ffscan._errors import ConfigError, TokenError
-from ffscan.state import ScanState
 
 
 @contextlib.contextmanager
@@ -64,20 +64,21 @@ def _unwritable(path: Path, error: OSError) -> ConfigError:
     return ConfigError(f"cannot write checkpoint {path}: {error.strerror}; choose another place")
 
 
-class Checkpoint:
+class Checkpoint(Generic[StateT]):
     """Saves a state once the output that led to it is safe. Use it only inside `claim`."""
 
-    saved: ScanState
+    saved: StateT
     """The state that was written last."""
 
-    def __init__(self, path: Path, out: Stdout, job: Job) -> None:
+    def __init__(self, path: Path, out: Stdout, job: Job, kind: type[StateT]) -> None:
         self._path, self._out, self._job = path, out, job
+        self._kind: type[StateT] = kind
         self.counters: dict[str, int] = {}
         """Numbers that outlast a resume. `load` fills them in, and every write saves them."""
         # The states that wait to be saved, each after the count of bytes that must be taken first.
-        self._pending = collections.deque[tuple[int, ScanState]]()
+        self._pending: collections.deque[tuple[int, StateT]] = collections.deque()
 
-    def load(self) -> ScanState | None:
+    def load(self) -> StateT | None:
         """None if the file is absent or empty. Raises `TokenError` if it is another job's.
 
         It writes nothing. The caller must still compare the state's filter with its own.
@@ -87,7 +88,7 @@ class Checkpoint:
                 text = file.read(MAX_LENGTH + 1)
             if not text:
                 return None
-            state, self.counters = decode(text, self._job)
+            state, self.counters = decode(text, self._job, self._kind)
             return state
         except FileNotFoundError:
             return None
@@ -96,7 +97,7 @@ class Checkpoint:
         except TokenError as error:
             raise TokenError(f"checkpoint {self._path}: {error}") from None
 
-    def note(self, state: ScanState) -> None:
+    def note(self, state: StateT) -> None:
         """Queue `state`, to be saved once all the output so far has been taken."""
         if self._pending and self._pending[-1][0] == self._out.written:
             self._pending.pop()
@@ -121,7 +122,7 @@ class Checkpoint:
             await trio.sleep(1)
             self.save()
 
-    def write(self, state: ScanState) -> None:
+    def write(self, state: StateT) -> None:
         """Replace the file in one step, so that a crash leaves the old token or the new one."""
         self.saved = state
         draft = _beside(self._path, "new")

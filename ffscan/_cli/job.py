@@ -8,11 +8,12 @@ one, and keep reading the old.
 import json
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
 from ffscan._errors import TokenError
+from ffscan._jobs.compare.bookmark import Bookmark
 from ffscan._keyspace.where import Where
 from ffscan._text import printable
 from ffscan.state import ALL_SLOTS, ScanState, Topology, Work
@@ -23,6 +24,8 @@ from ffscan.state._topology import SOCKET_MARK
 
 VERSION = 1
 MAX_LENGTH = MAX_TOKEN_LENGTH + 4096
+
+StateT = TypeVar("StateT", ScanState, Bookmark)
 
 
 @attrs.frozen
@@ -45,7 +48,7 @@ class Job:
         }
 
 
-def encode(job: Job, state: ScanState, counters: Mapping[str, int]) -> str:
+def encode(job: Job, state: ScanState | Bookmark, counters: Mapping[str, int]) -> str:
     if job.command == "scan" and not job.terms and not counters:
         return state.to_token()
     return json.dumps(
@@ -59,13 +62,14 @@ def encode(job: Job, state: ScanState, counters: Mapping[str, int]) -> str:
     )
 
 
-def decode(text: str, job: Job) -> tuple[ScanState, dict[str, int]]:
+def decode(text: str, job: Job, kind: type[StateT]) -> tuple[StateT, dict[str, int]]:
     """The state and the counters. Raises `TokenError` unless `text` is a checkpoint of `job`."""
     command, terms, counters, token = _fields(text)
-    state = ScanState.from_token(token)
-    saved = command, terms, state.shard
+    state = (Bookmark if command == "compare" else ScanState).from_token(token)
+    # A comparison checks its own shard.
+    saved = command, terms, state.shard if isinstance(state, ScanState) else UNSHARDED
     wanted = job.command, job.terms, job.shard or UNSHARDED
-    if saved != wanted:
+    if saved != wanted or not isinstance(state, kind):
         raise TokenError(
             f"it belongs to another job, `{_spell(*saved)}`, and this is `{_spell(*wanted)}`; "
             "run that job, or name another file"
@@ -120,7 +124,7 @@ def _fields(text: str) -> tuple[str, dict[str, Any], dict[str, int], str]:
 
 def _spell(command: str, terms: Mapping[str, Any], shard: tuple[int, int]) -> str:
     """The job, much as it is typed."""
-    units = {"idle_for": "s", "ttl": "s", "jitter": "s", "larger_than": "B"}
+    units = {"idle_for": "s", "ttl": "s", "jitter": "s", "ttl_tolerance": "s", "larger_than": "B"}
     words = [command]
     for name, value in terms.items():
         words.append("--" + name.replace("_", "-"))

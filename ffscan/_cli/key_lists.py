@@ -19,6 +19,7 @@ from typing import IO
 
 from ffscan._cli import formats
 from ffscan._errors import ConfigError
+from ffscan._keyspace.key_list import ListedKey
 from ffscan._reports.names import is_bare_on_a_line
 from ffscan._text import printable
 
@@ -30,7 +31,7 @@ _HOW_TO_QUOTE = (
 )
 
 
-def read_keys(name: str, written: Iterable[Path] = ()) -> Iterator[bytes]:
+def read_keys(name: str, written: Iterable[Path] = ()) -> Iterator[ListedKey]:
     """The keys in a file, or in standard input if `name` is `-`.
 
     Raises `ConfigError` if that cannot be read, has an unclear record, or is among the files that
@@ -88,7 +89,7 @@ def _chunks(file: IO[bytes], head: bytes = b"") -> Iterator[bytes]:
     yield from iter(functools.partial(file.read, _CHUNK), b"")
 
 
-def _keys(file: IO[bytes], title: str, *, has_nul: bool) -> Iterator[bytes]:
+def _keys(file: IO[bytes], title: str, *, has_nul: bool) -> Iterator[ListedKey]:
     records, parse = (_nul_records(file), _from_nul) if has_nul else (file, _from_line)
     for number, record in enumerate(records, 1):
         try:
@@ -130,7 +131,7 @@ def _from_nul(whole: bytes) -> bytes | None:
     return field
 
 
-def _from_line(line: bytes) -> bytes | None:
+def _from_line(line: bytes) -> ListedKey | None:
     record = line.rstrip(b"\r\n")
     if _ORDINARY.fullmatch(record):
         return record
@@ -167,14 +168,25 @@ def _unquoted(field: bytes) -> bytes:
     return key
 
 
-def _from_json(record: bytes) -> bytes:
+def _from_json(record: bytes) -> ListedKey:
+    match _json_fields(record):
+        case key, [] | [None]:
+            return key
+        case key, [int(db)] if not isinstance(db, bool) and 0 <= db < 2**31:
+            return db, key
+    raise ValueError('its "db" is not the number of one database; mend it, or leave it out')
+
+
+def _json_fields(record: bytes) -> tuple[bytes, list[object]]:
+    """The key, and the value of each field named `db`."""
     with contextlib.suppress(ValueError, RecursionError):
         fields = json.loads(record.decode(), object_pairs_hook=list)
+        dbs = [value for name, value in fields if name == "db"]
         match [pair for pair in fields if pair[0] in ("key", "key_base64")]:
             case [("key", str(text))]:
-                return text.encode()
+                return text.encode(), dbs
             case [("key_base64", str(text))]:
-                return base64.b64decode(text, validate=True)
+                return base64.b64decode(text, validate=True), dbs
     raise ValueError(
         'it looks like JSON, but is not a whole object with one "key" or "key_base64" as text; '
         f"mend it, or {_HOW_TO_QUOTE}"

@@ -47,6 +47,7 @@ class _Group(click.Group):
     cls=_Group,
     commands=[
         _Listed("check", "check", "Audit FlowFabric's indexes once, both ways."),
+        _Listed("compare", "compare", "Name every key that differs between two deployments."),
         _Listed("delete", "cleaning", "Delete the selected keys. Without --yes, only preview."),
         _Listed("demo", "demo", "See it all work on a throwaway cluster."),
         _Listed("expire", "cleaning", "Shorten keys' lives. Without --yes, only preview."),
@@ -94,7 +95,8 @@ def _usage_error(error: click.ClickException) -> str:
     if is_surplus or may_hold_password(error.message):
         message = (
             "an argument is out of place, and is not shown since it may hold a password; give one "
-            "URL, after the command, and put quotes around a URL or a pattern with spaces or a *"
+            "URL, after the command (compare takes two), and put quotes around a URL or a pattern "
+            "with spaces or a *"
         )
         error = click.UsageError(message, getattr(error, "ctx", None))
     text = io.StringIO()

@@ -96,7 +96,7 @@ def _gathering_endpoint(command: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _address_map(
+def address_pairs(
     _: click.Context, __: click.Parameter, pairs: tuple[str, ...]
 ) -> dict[str, str] | None:
     if not all("=" in pair for pair in pairs):
@@ -121,7 +121,7 @@ connection = all_of(
         "address_map",
         metavar="ANNOUNCED=REACHABLE",
         multiple=True,
-        callback=_address_map,
+        callback=address_pairs,
         help="Reach an announced address at another. Can be repeated.",
     ),
 )

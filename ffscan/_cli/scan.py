@@ -98,7 +98,7 @@ class _Export:
         self._resumed_from_replicas = False
         self.primaries: Primaries | None = None
         job = Job("scan", selection.where, selection.start.shard)
-        self.checkpoint = Checkpoint(path, self._out, job) if path else None
+        self.checkpoint = Checkpoint(path, self._out, job, ScanState) if path else None
         if self.checkpoint:
             if saved := self.checkpoint.load():
                 self._state = selection.state_from(saved)

@@ -103,7 +103,7 @@ class WritingCommand(abc.ABC, Generic[JobT, ProgressT]):
         self._printed = 0
         self._spent_before = self._fingerprint = 0
         self._was_complete = False
-        self._checkpoint: Checkpoint | None = None
+        self._checkpoint: Checkpoint[ScanState] | None = None
         """None in a preview, which reads the file and never writes it."""
         self._backup: BackupFile | None = None
 
@@ -173,7 +173,7 @@ class WritingCommand(abc.ABC, Generic[JobT, ProgressT]):
         command, settings = self._identity()
         settings["backup"] = bool(job.backup)
         identity = Job(command, selection.where, selection.start.shard, settings)
-        checkpoint = Checkpoint(path, self._out, identity)
+        checkpoint = Checkpoint(path, self._out, identity, ScanState)
         if job.limit is not None and path.exists() and not path.stat().st_size:
             raise TokenError(
                 f"checkpoint {path} is empty, so it does not say how much of --max is spent; "

@@ -15,6 +15,17 @@ PASSWORD_VARIABLE = "FFSCAN_PASSWORD"
 SENTINEL_PASSWORD_VARIABLE = "FFSCAN_SENTINEL_PASSWORD"
 
 
+@attrs.frozen
+class PasswordVariables:
+    """The environment variables that hold one deployment's passwords."""
+
+    servers: str
+    sentinels: str
+
+
+USUAL_VARIABLES = PasswordVariables(PASSWORD_VARIABLE, SENTINEL_PASSWORD_VARIABLE)
+
+
 class CredentialProvider(Protocol):
     """What redis-py's credential providers offer: `(password,)` or `(username, password)`."""
 
@@ -42,7 +53,13 @@ class Credentials:
     are_for_sentinels: bool = False
 
     @classmethod
-    def choose(cls, username: str | None, in_url: str | None, access: Access) -> Self:
+    def choose(
+        cls,
+        username: str | None,
+        in_url: str | None,
+        access: Access,
+        variable: str = PASSWORD_VARIABLE,
+    ) -> Self:
         """What `access` gives beats the URL, which beats the environment."""
         provider, file = access.get("credential_provider"), access.get("password_file")
         if provider is not None and not hasattr(provider, "get_credentials"):
@@ -50,17 +67,15 @@ class Credentials:
         given = access.get("password")
         if not isinstance(given, str | None):
             raise ConfigError("password must be text")
-        password = encode(given or in_url or "") or os.fsencode(
-            os.environ.get(PASSWORD_VARIABLE, "")
-        )
+        password = encode(given or in_url or "") or os.fsencode(os.environ.get(variable, ""))
         if file:
             _read_password(file)
         return cls(username, password, file, provider)
 
     @classmethod
-    def for_sentinels(cls, username: str | None, in_url: str | None) -> Self:
+    def for_sentinels(cls, username: str | None, in_url: str | None, variable: str) -> Self:
         """The sentinels' own login. No source of the data servers' password feeds it."""
-        in_environment = os.fsencode(os.environ.get(SENTINEL_PASSWORD_VARIABLE, ""))
+        in_environment = os.fsencode(os.environ.get(variable, ""))
         return cls(
             username, encode(in_url or "") or in_environment, None, None, are_for_sentinels=True
         )

@@ -10,7 +10,7 @@ import attrs
 
 from ffscan import _checks
 from ffscan._errors import ConfigError
-from ffscan._io.credentials import Access, Credentials
+from ffscan._io.credentials import USUAL_VARIABLES, Access, Credentials, PasswordVariables
 from ffscan._io.tls import tls_context
 from ffscan._io.url import SENTINEL_FORM, SENTINEL_OPTIONS, Url, decode, parse_options, split_url
 
@@ -52,7 +52,9 @@ class Endpoint:
         return join_address(*split_address(mapped, port)) if mapped else announced
 
 
-def parse_endpoint(url: str, **access: Unpack[Access]) -> Endpoint:
+def parse_endpoint(
+    url: str, variables: PasswordVariables = USUAL_VARIABLES, /, **access: Unpack[Access]
+) -> Endpoint:
     """Check a URL and the files that it names. Touches no network."""
     if unknown := sorted(access.keys() - Access.__annotations__.keys()):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
@@ -61,7 +63,7 @@ def parse_endpoint(url: str, **access: Unpack[Access]) -> Endpoint:
     seeds = _seeds(parts)
     options = parse_options(parts.query)
     username, _, password = map(decode, parts.userinfo.partition(":"))
-    sentinel, db = _sentinel(parts, options), _db(parts, options)
+    sentinel, db = _sentinel(parts, options, variables.sentinels), _db(parts, options)
     return Endpoint(
         seeds=seeds,
         sentinel=sentinel,
@@ -72,7 +74,10 @@ def parse_endpoint(url: str, **access: Unpack[Access]) -> Endpoint:
         server_name=options.get("ssl_server_name"),
         address_map=_address_map(access.get("address_map") or {}),
         credentials=Credentials.choose(
-            username or options.get("username"), password or options.get("password"), access
+            username or options.get("username"),
+            password or options.get("password"),
+            access,
+            variables.servers,
         ),
     )
 
@@ -102,7 +107,7 @@ def _seeds(url: Url) -> tuple[str, ...]:
     return tuple(join_address(*each) for each in addresses)
 
 
-def _sentinel(url: Url, options: Mapping[str, str]) -> Sentinel | None:
+def _sentinel(url: Url, options: Mapping[str, str], variable: str) -> Sentinel | None:
     if not url.is_sentinel:
         if options.keys() & set(SENTINEL_OPTIONS):
             raise ConfigError(f"the URL has sentinel_ options; write it as {SENTINEL_FORM}")
@@ -111,7 +116,7 @@ def _sentinel(url: Url, options: Mapping[str, str]) -> Sentinel | None:
     if not service or not service.isprintable():
         raise ConfigError(f"the URL names no service; write it as {SENTINEL_FORM}")
     login = Credentials.for_sentinels(
-        options.get("sentinel_username"), options.get("sentinel_password")
+        options.get("sentinel_username"), options.get("sentinel_password"), variable
     )
     return Sentinel(service=service, credentials=login)
 

@@ -48,7 +48,7 @@ def peak_megabytes(port):
     return peak_megabytes_of(line)
 
 
-def peak_megabytes_of(line):
+def peak_megabytes_of(line, status=0):
     peak = 0
     with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         # The figure that wait() gives would include what the child inherited from this process.
@@ -57,7 +57,7 @@ def peak_megabytes_of(line):
                 peaks = [int(each.split()[1]) for each in file if each.startswith("VmHWM")]
             peak = max([peak, *peaks])
             time.sleep(0.05)
-    assert process.returncode == 0
+    assert process.returncode == status
     return peak / 1024
 
 

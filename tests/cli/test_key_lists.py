@@ -51,7 +51,7 @@ def test_whatever_was_printed_reads_back_also_over_several_runs(read, style, run
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_a_list_saved_on_windows(read, encoding):
     text = '\ufeff{a}:é\r\n\r\n"b "\thash\r\n{"db": 0, "key": "c"}\r\n  \r\nd e'
-    assert read(text.encode(encoding)) == ["{a}:é".encode(), b"b ", b"c", b"d e"]
+    assert read(text.encode(encoding)) == ["{a}:é".encode(), b"b ", (0, b"c"), b"d e"]
 
 
 @pytest.mark.parametrize("end", [b"\n", b"\0"])

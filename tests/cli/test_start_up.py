@@ -9,6 +9,7 @@ from tests.support.running import cli
 
 COMMANDS = [
     "check",
+    "compare",
     "delete",
     "demo",
     "expire",
