@@ -11,7 +11,7 @@ import trio
 
 from ffscan._jobs.compare.pair import DatabasePair
 from ffscan._jobs.compare.result import Difference
-from ffscan._jobs.compare.suspects import Effort, Suspect, follow, packed, unpacked
+from ffscan._jobs.compare.suspects import Scrutiny, Suspect, follow, packed, unpacked
 from ffscan._jobs.compare.values import Observation
 from ffscan._jobs.prune.waiting import Load
 
@@ -66,19 +66,19 @@ class Inquiry:
 
     async def _settle(self, pair: DatabasePair, waiting: bytes) -> list[bytes]:
         """From packed suspects, the packed ones that are to be reported."""
-        began, effort, verdicts = trio.current_time(), Effort(0, 0), []
+        began, scrutiny, verdicts = trio.current_time(), Scrutiny(0, 0), []
         while waiting:
-            await trio.sleep(effort.next_pause)
+            await trio.sleep(scrutiny.next_pause(len(waiting)))
             async with self._turns:
-                effort = Effort(effort.looks + 1, trio.current_time() - began)
+                scrutiny = Scrutiny(scrutiny.looks + 1, trio.current_time() - began)
                 self._load.drop(len(waiting))
-                waiting, settled = await self._look_again(pair, waiting, effort)
+                waiting, settled = await self._look_again(pair, waiting, scrutiny)
             if settled:
                 verdicts.append(settled)
         return verdicts
 
     async def _look_again(
-        self, pair: DatabasePair, waiting: bytes, effort: Effort
+        self, pair: DatabasePair, waiting: bytes, scrutiny: Scrutiny
     ) -> tuple[bytes, bytes]:
         """The suspects that must wait further, and those that are to be reported."""
         earlier = {each.seen.key: each for each in unpacked(waiting)}
@@ -89,14 +89,14 @@ class Inquiry:
         for each in suspects:
             has_turned_up = each.seen.key in found.present
             if has_turned_up or not each.is_ripe(now):
-                if effort.is_enough:
+                if scrutiny.is_enough:
                     settled.append(each.given_up("changing", ""))
                 else:
                     unsettled.append(Suspect(each.seen, now) if has_turned_up else each)
             elif each.seen.key not in found.unknown:
                 if not each.is_harmless(self._tolerance):
                     settled.append(each)
-            elif effort.is_enough and effort.seconds >= self._patience:
+            elif scrutiny.is_enough and scrutiny.seconds >= self._patience:
                 settled.append(each.given_up("unchecked", "not found while its slot was moving"))
             else:
                 unsettled.append(each)

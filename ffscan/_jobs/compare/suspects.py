@@ -15,6 +15,8 @@ STILL_FOR = 3.0
 """Seconds. A copy that lags by more than this is different."""
 _PAUSES = (0.2, 0.8, 2.0)
 """Those before the first further looks. They add up to `STILL_FOR`."""
+_CROWD = 50_000
+"""Bytes, which hold about a thousand suspects."""
 _QUICK_PAUSE = 0.05
 """A key that keeps changing gets many chances to be caught between two writes."""
 _RESTLESS_FOR = 7.0
@@ -44,7 +46,7 @@ class Suspect(NamedTuple):
         return self._replace(seen=Observation(self.seen.key, kind, detail, None, None))
 
 
-class Effort(NamedTuple):
+class Scrutiny(NamedTuple):
     """How much has been spent on some suspects."""
 
     looks: int
@@ -55,8 +57,10 @@ class Effort(NamedTuple):
     def is_enough(self) -> bool:
         return self.looks >= _FEWEST_LOOKS and self.seconds >= _RESTLESS_FOR
 
-    @property
-    def next_pause(self) -> float:
+    def next_pause(self, packed_bytes: int) -> float:
+        """Early looks let a late copy pass soon. For a crowd they cost too much."""
+        if not self.looks and packed_bytes > _CROWD:
+            return STILL_FOR
         if self.looks < len(_PAUSES):
             return _PAUSES[self.looks]
         return _EVIDENCE_PAUSE if self.is_enough else _QUICK_PAUSE
