@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 
+import attrs
 import pytest
 import trio
 
@@ -11,6 +12,7 @@ import ffscan
 from ffscan._io.client import open_client
 from ffscan._io.endpoint import parse_endpoint
 from ffscan._jobs.compare import findings, inquiry, suspects
+from ffscan._jobs.compare.values import Fingerprint, Observation
 from ffscan.state import key_slot
 from tests.support.asyncio_tests import under_asyncio
 from tests.support.servers import Watched, fill, wait_until
@@ -215,6 +217,15 @@ async def test_a_late_copy_and_a_key_about_to_expire_are_no_differences(server, 
     assert found == [(0, b"long", "missing")]
 
 
+@pytest.mark.parametrize("change", [{"digest": 1}, {"expires_ms": 99_000}, {"type": "set"}])
+def test_a_key_that_changes_must_hold_still_all_over_again(change):
+    before = Observation(b"a", "value", "", Fingerprint("hash"), Fingerprint("hash"))
+    after = attrs.evolve(before, second=attrs.evolve(before.second, **change))
+    earlier = {b"a": suspects.Suspect(before, since=0)}
+    assert suspects.follow(earlier, [before], now=5)[0].is_ripe(5)
+    assert not suspects.follow(earlier, [after], now=5)[0].is_ripe(5)
+
+
 async def test_a_key_that_never_holds_still_is_changing(server, cluster, monkeypatch):
     monkeypatch.setattr(suspects, "_RESTLESS_FOR", 0.3)
     monkeypatch.setattr(suspects, "STILL_FOR", 30)
@@ -226,11 +237,11 @@ async def test_a_key_that_never_holds_still_is_changing(server, cluster, monkeyp
 
 
 async def test_a_key_is_not_called_missing_while_its_slot_is_moving(
-    server, new_cluster, monkeypatch
+    server, cluster, stack, monkeypatch
 ):
     monkeypatch.setattr(suspects, "_RESTLESS_FOR", 0.3)
-    cluster = new_cluster(size=2)
     server.call("SET", "a", 1)
+    stack.callback(cluster.undo_migration, key_slot(b"a"), cluster.primaries[0])
     cluster.open_migration(key_slot(b"a"), cluster.primaries[0])
     _, found = await compare(server.url, cluster.url, patience=1)
     assert found == [(0, b"a", "unchecked")]

@@ -11,7 +11,7 @@ import trio
 
 from ffscan._jobs.compare.pair import DatabasePair
 from ffscan._jobs.compare.result import Difference
-from ffscan._jobs.compare.suspects import Scrutiny, Suspect, follow, packed, unpacked
+from ffscan._jobs.compare.suspects import Scrutiny, Settling, Suspect, follow, packed, unpacked
 from ffscan._jobs.compare.values import Observation
 from ffscan._jobs.prune.waiting import Load
 
@@ -27,9 +27,9 @@ Close = Callable[[list[Difference]], Awaitable[None]]
 
 
 class Inquiry:
-    def __init__(self, nursery: trio.Nursery, tolerance: float, patience: float) -> None:
+    def __init__(self, nursery: trio.Nursery, rule: Settling) -> None:
         self._nursery = nursery
-        self._tolerance, self._patience = tolerance, patience
+        self._rule = rule
         self._turns = trio.Semaphore(_LOOKS_AT_ONCE)
         self._load = Load()
         self.all_closed = trio.Event()
@@ -85,21 +85,7 @@ class Inquiry:
         suspects = follow(earlier, await pair.look(list(earlier)), now := trio.current_time())
         del earlier
         found = await pair.check_absences([each.seen for each in suspects if each.is_ripe(now)])
-        unsettled, settled = list[Suspect](), list[Suspect]()
-        for each in suspects:
-            has_turned_up = each.seen.key in found.present
-            if has_turned_up or not each.is_ripe(now):
-                if scrutiny.is_enough:
-                    settled.append(each.given_up("changing", ""))
-                else:
-                    unsettled.append(Suspect(each.seen, now) if has_turned_up else each)
-            elif each.seen.key not in found.unknown:
-                if not each.is_harmless(self._tolerance):
-                    settled.append(each)
-            elif scrutiny.is_enough and scrutiny.seconds >= self._patience:
-                settled.append(each.given_up("unchecked", "not found while its slot was moving"))
-            else:
-                unsettled.append(each)
+        unsettled, settled = self._rule.sort_out(suspects, found, scrutiny, now)
         return self._put_off(unsettled), self._put_off(settled)
 
     def _put_off(self, suspects: list[Suspect]) -> bytes:

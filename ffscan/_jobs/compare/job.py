@@ -25,6 +25,7 @@ from ffscan._jobs.compare.inquiry import Inquiry
 from ffscan._jobs.compare.pair import DatabasePair
 from ffscan._jobs.compare.reigns import begin_reign, refuse_same_keys, with_full_credit
 from ffscan._jobs.compare.result import Compared, Difference
+from ffscan._jobs.compare.suspects import Settling
 from ffscan._keyspace.selection import Selection
 from ffscan._keyspace.selector import open_selector
 from ffscan._keyspace.walk import WalkHints, open_walk
@@ -192,7 +193,7 @@ class Comparison:
 
         await databases.hear()
         async with open_nursery() as nursery:
-            inquiry = Inquiry(nursery, self._tolerance, self._options.patience)
+            inquiry = Inquiry(nursery, Settling(self._tolerance, self._options.patience))
             while True:
                 await nursery.start(compare)
                 if not await databases.hear():

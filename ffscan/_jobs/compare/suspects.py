@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from ffscan._jobs.compare.values import Fingerprint, Observation
+from ffscan._keyspace.presence import Sighting
 
 STILL_FOR = 3.0
 """Seconds. A copy that lags by more than this is different."""
@@ -64,6 +65,37 @@ class Scrutiny(NamedTuple):
         if self.looks < len(_PAUSES):
             return _PAUSES[self.looks]
         return _EVIDENCE_PAUSE if self.is_enough else _QUICK_PAUSE
+
+
+class Settling(NamedTuple):
+    """The rule, with the seconds that a job allows."""
+
+    tolerance: float
+    patience: float
+
+    def sort_out(
+        self, suspects: list[Suspect], found: Sighting, scrutiny: Scrutiny, now: float
+    ) -> tuple[list[Suspect], list[Suspect]]:
+        """Those that need another look, and those to report. The rest are let go.
+
+        `found` is what a search with evidence has shown of the ripe ones that seemed absent.
+        """
+        unsettled, settled = list[Suspect](), list[Suspect]()
+        for each in suspects:
+            has_turned_up = each.seen.key in found.present
+            if has_turned_up or not each.is_ripe(now):
+                if scrutiny.is_enough:
+                    settled.append(each.given_up("changing", ""))
+                else:
+                    unsettled.append(Suspect(each.seen, now) if has_turned_up else each)
+            elif each.seen.key not in found.unknown:
+                if not each.is_harmless(self.tolerance):
+                    settled.append(each)
+            elif scrutiny.is_enough and scrutiny.seconds >= self.patience:
+                settled.append(each.given_up("unchecked", "not found while its slot was moving"))
+            else:
+                unsettled.append(each)
+        return unsettled, settled
 
 
 def follow(
