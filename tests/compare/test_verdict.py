@@ -280,7 +280,9 @@ class StopError(Exception):
 
 async def test_a_resumed_run_keeps_earlier_differences_and_skips_no_suspect(server, cluster):
     fill(cluster, 1000)
-    lost = sorted(fill(server, 1000))[::25]
+    fill(server, 1000)
+    _, in_order = server.call("SCAN", 0, "COUNT", 10_000)
+    lost = in_order[:20] + in_order[-20:]  # The pages between these have nothing to wait for.
     cluster.pipe(("DEL", key) for key in lost)
     saved = []
 
@@ -292,8 +294,8 @@ async def test_a_resumed_run_keeps_earlier_differences_and_skips_no_suspect(serv
     with pytest.raises(StopError):
         await compare(server.url, cluster.url, count=50, on_progress=stop)
     result, found = await compare(server.url, cluster.url, count=50, resume=saved[-1])
-    assert 0 < len(found) < 40
-    assert (result.counts, result.earlier) == ({"missing": 40}, {"missing": 40 - len(found)})
+    assert len(found) == 20
+    assert (result.counts, result.earlier) == ({"missing": 40}, {"missing": 20})
     fill(cluster, 1000)
     result, found = await compare(server.url, cluster.url, resume=saved[-1])
     assert (found, result.complete, result.same) == ([], True, False)
