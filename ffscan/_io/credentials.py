@@ -67,7 +67,8 @@ class Credentials:
         given = access.get("password")
         if not isinstance(given, str | None):
             raise ConfigError("password must be text")
-        password = encode(given or in_url or "") or os.fsencode(os.environ.get(variable, ""))
+        in_environment = os.environ.get(variable, "") if given is None else ""
+        password = encode(given or in_url or "") or os.fsencode(in_environment)
         if file:
             _read_password(file)
         return cls(username, password, file, provider)
