@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import pytest
 
@@ -14,7 +15,7 @@ from ffscan._jobs.compare.result import Compared, Difference, DifferingFamily
 from ffscan._reports import differences
 from tests.io.test_acl import user
 from tests.support.running import cli, on_terminal, started
-from tests.support.servers import fill, wait_until
+from tests.support.servers import Sentinel, fill, wait_until
 
 ODD = b'odd:\xff\x1b[2J"\n'
 PLANTED = {
@@ -25,6 +26,20 @@ PLANTED = {
     b"user:4": "ttl",
     b"cart:1": "value",
 }
+IN_A_HURRY = """
+import runpy
+from ffscan._jobs.compare import suspects
+suspects.STILL_FOR, suspects._PAUSES = 0.15, (0.05, 0.1)
+runpy.run_module("ffscan", run_name="__main__")
+"""
+
+
+@pytest.fixture(autouse=True)
+def _short_pauses(monkeypatch):
+    monkeypatch.setattr(
+        "tests.support.running.command",
+        lambda *arguments: [sys.executable, "-c", IN_A_HURRY, *map(str, arguments)],
+    )
 
 
 def plant(first, second):
@@ -117,6 +132,19 @@ def test_each_sides_sentinels_have_their_own_password(monkeypatch):
     monkeypatch.setenv("FFSCAN_OTHER_SENTINEL_PASSWORD", "second")
     assert parse_endpoint(url, _VARIABLES).sentinel.credentials.get_credentials() == (b"second",)
     assert parse_endpoint(url).sentinel.credentials.get_credentials() == (b"first",)
+
+
+def test_other_map_leads_to_the_primary_that_the_other_sides_sentinel_names(
+    server, new_server, stack
+):
+    announced, reachable = new_server(), new_server()
+    sentinel = Sentinel(stack, f"sentinel monitor main 127.0.0.1 {announced.port} 1")
+    for side in server, reachable:
+        fill(side, 5)
+    line = "compare", server.url, f"redis+sentinel://{sentinel.address}/main"
+    pair = f"{announced.address}={reachable.address}"
+    assert cli(*line, "--other-map", pair).returncode == 0
+    assert cli(*line, "--map", pair).returncode == 3
 
 
 def test_bad_usage_is_refused_with_its_cause(server):

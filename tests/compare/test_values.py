@@ -16,6 +16,7 @@ from ffscan._jobs.compare.values.pieces import compare_in_pieces
 from ffscan._jobs.compare.values.sides import ask
 from ffscan.state import key_slot
 from tests.compare.test_values_meaning import changed_values
+from tests.io.test_acl import user
 from tests.support import mock
 from tests.support.servers import Server
 
@@ -51,6 +52,7 @@ def sources():
 def small_pieces(monkeypatch):
     """Makes a key of 400 items too large to be read whole."""
     monkeypatch.setattr("ffscan._jobs.compare.values.sides._MOST_BYTES", 4096)
+    monkeypatch.setattr("ffscan._jobs.compare.values.pieces._PAUSES", (0, 0))
 
 
 @contextlib.asynccontextmanager
@@ -159,7 +161,9 @@ async def test_keys_are_found_on_any_node_of_a_cluster(sources, cluster):
 
 
 async def test_large_keys_are_compared_in_pieces(sources, server, small_pieces):
-    await check_every_change(sources("redis6"), server, count=400)
+    """The second side's user has just the grants that the manual gives."""
+    source, least = sources("redis6"), user(server, "connect", "scan", "members", "compare")
+    await check_every_change(source, server, count=400, urls=(source, least))
     assert not any(map(server.calls, ["dump", "get", "hgetall", "smembers", "zrange"]))
 
 
@@ -221,12 +225,14 @@ async def test_field_ttls_count(sources, small_pieces, count):
     first.pipe(("HEXPIRE", key, 1000, "FIELDS", 1, "f2") for key in keys)
     second.pipe([("HEXPIRE", k, s, "FIELDS", 1, "f2") for k, s in (("near", 1002), ("far", 2000))])
     second.call("HDEL", "going", "f2")
-    first.call("HEXPIRE", "going", 40, "FIELDS", 1, "f2")
-    found = await differences(first, second, keys, tolerance=60)
+    first.call("HEXPIRE", "going", 400, "FIELDS", 1, "f2")
+    found = await differences(first, second, keys, tolerance=600)
+    assert found.pop(b"going")[0] == "value"
     assert found.keys() == {b"far", b"lost"}
     assert all(kind == "ttl" and "field 'f2'" in detail for kind, detail in found.values())
-    assert (await differences(first, second, keys))[b"going"][0] == "value"
     assert (await differences(first, old, keys)).keys() == set(keys)
+    first.call("HEXPIRE", "going", 4, "FIELDS", 1, "f2")
+    assert await differences(first, second, [b"going"]) == {}
 
 
 async def test_a_changing_key_is_told_from_one_that_holds_still(sources, server):

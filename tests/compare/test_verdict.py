@@ -158,6 +158,23 @@ async def test_a_listed_key_is_a_key_of_its_own_database_alone(server, cluster, 
     assert "database 3 and 9 are left out" in caplog.text
 
 
+async def test_a_listed_key_of_a_database_that_is_not_compared_is_no_pass(server, cluster):
+    result, _ = await compare(server.url, cluster.url, keys=[(3, "a")])
+    assert (result.complete, result.same) == (False, False)
+    assert "compare all databases" in result.left_out[0]
+    assert (await compare(server.url, cluster.url, keys=[(0, "a"), "b"]))[0].same
+
+
+async def test_an_empty_password_keeps_the_environments_from_a_side(server, monkeypatch):
+    server.call("ACL", "SETUSER", "ops", "on", ">hunter2", "+@all", "~*")
+    monkeypatch.setenv("FFSCAN_PASSWORD", "hunter2")
+    url = f"redis://ops@{server.address}"
+    async with ffscan.connect(url):
+        with pytest.raises(ffscan.AccessError):
+            async with ffscan.connect(url, password=""):
+                pass
+
+
 async def test_a_condition_selects_a_key_that_meets_it_on_either_side(server, cluster):
     server.pipe([("SET", "a", 1), ("SET", "b", 1, "EX", 99), ("SET", "c", 1, "EX", 99)])
     cluster.pipe([("SET", "a", 1, "EX", 99), ("SET", "b", 1), ("SET", "c", 2, "EX", 99)])
@@ -204,7 +221,8 @@ async def test_a_live_replica_is_the_same_under_writes_and_expiry(stack, monkeyp
 
 
 async def test_a_late_copy_and_a_key_about_to_expire_are_no_differences(server, cluster):
-    server.pipe([("SET", "late", 1), ("SET", "brief", 1, "EX", 50), ("SET", "long", 1, "EX", 99)])
+    """A key with longer to live is missing, however wide the tolerance."""
+    server.pipe([("SET", "late", 1), ("SET", "brief", 1, "EX", 4), ("SET", "long", 1, "EX", 99)])
     original = inquiry.Inquiry._settle
 
     async def copy_first(*arguments):
@@ -213,7 +231,7 @@ async def test_a_late_copy_and_a_key_about_to_expire_are_no_differences(server, 
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(inquiry.Inquiry, "_settle", copy_first)
-        _, found = await compare(server.url, cluster.url, ttl_tolerance=60)
+        _, found = await compare(server.url, cluster.url, ttl_tolerance=3600)
     assert found == [(0, b"long", "missing")]
 
 

@@ -31,6 +31,10 @@ class Databases:
             self._keys[side] = keys if self._every_db else {self.lowest: keys.get(primaries.db, 0)}
         return not self._every_db or all(map(self._has_told, (0, 1)))
 
+    @property
+    def omits_listed_keys(self) -> bool:
+        return not self._every_db and any(db != self.lowest for db in self._listed)
+
     def after(self, db: int) -> int | None:
         known = {*self._keys[0], *self._keys[1], *self._listed} if self._every_db else ()
         return min((each for each in known if each > db), default=None)

@@ -41,8 +41,12 @@ TTL_TOLERANCE = 5.0
 _DATABASES_AT_ONCE = 8
 """A database stays open until its suspects are settled, while later ones are walked."""
 _UNLISTED = (
-    "a primary does not say in INFO which databases hold keys, so some may be left out; "
-    "allow INFO, or name a database in the URL"
+    "a slot has no primary that says in INFO which databases hold keys, so some may be left out; "
+    "restore the slot, allow INFO, or name a database in the URL"
+)
+_LISTED_ELSEWHERE = (
+    "some listed keys are of a database that was not compared; "
+    "compare all databases, or take those keys off the list"
 )
 
 OnDifference = Callable[[Difference], object]
@@ -192,6 +196,8 @@ class Comparison:
                 await closed.wait()
 
         await databases.hear()
+        if databases.omits_listed_keys:
+            self._leave_out(self._ahead.due, _LISTED_ELSEWHERE)
         async with open_nursery() as nursery:
             inquiry = Inquiry(nursery, Settling(self._tolerance, self._options.patience))
             while True:

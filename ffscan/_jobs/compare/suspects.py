@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from ffscan._jobs.compare.values import Fingerprint, Observation
+from ffscan._jobs.compare.values.meaning import is_about_to_expire
 from ffscan._keyspace.presence import Sighting
 
 STILL_FOR = 3.0
@@ -35,13 +36,13 @@ class Suspect(NamedTuple):
         return self.seen.kind == "gone" or now - self.since >= STILL_FOR
 
     def is_harmless(self, tolerance: float) -> bool:
-        """Whether it is on neither side, or on one with no more than `tolerance` left to live."""
+        """Whether it is on neither side, or on one where it is about to expire."""
         if self.seen.kind not in ("missing", "extra"):
             return self.seen.kind == "gone"
         held = self.seen.first or self.seen.second
         if held is None or held.expires_ms is None:
             return False
-        return held.expires_ms / 1000 - self.since <= tolerance
+        return is_about_to_expire(held.expires_ms - self.since * 1000, tolerance * 1000)
 
     def given_up(self, kind: Literal["changing", "unchecked"], detail: str) -> "Suspect":
         return self._replace(seen=Observation(self.seen.key, kind, detail, None, None))

@@ -81,7 +81,8 @@ async def _compare_some(
     one, other = await sides.on_both(lambda client: _field_ttls(sides, client, key, fields))
 
     def counts(field: bytes, ttl: int, opposite: dict[bytes, Any]) -> bool:
-        return field in opposite or not (ttl == ABSENT or 0 <= ttl <= sides.tolerance_ms)
+        is_going = ttl != NO_TTL and meaning.is_about_to_expire(ttl, sides.tolerance_ms)
+        return field in opposite or not is_going
 
     contents = [
         {

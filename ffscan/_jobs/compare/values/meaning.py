@@ -13,6 +13,7 @@ from ffscan._text import plural, printable
 
 NO_TTL, ABSENT = -1, -2
 """Replies to PTTL and HPTTL."""
+_FLEETING_MS = 5000
 
 _FIRST_BYTES = {
     "string": [0],
@@ -163,6 +164,11 @@ def unequal_ttls(
             else one != other and ABSENT not in (one, other)
         )
     ]
+
+
+def is_about_to_expire(left_ms: float, tolerance_ms: float) -> bool:
+    """Whether the other side may lack a key or field. A wide tolerance excuses no lost data."""
+    return left_ms <= min(tolerance_ms, _FLEETING_MS)
 
 
 def digest(content: object) -> int:
