@@ -13,12 +13,14 @@ from ffscan._service.policy_file import PolicyFile
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# The recipes need data and steps of their own, so test_recipes.py runs them.
+RUN_HERE = {page: text for page, text in PAGES.items() if page.stem != "recipes"}
 
 
 def blocks(language):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
-        for page, text in PAGES.items()
+        for page, text in RUN_HERE.items()
         for number, code in enumerate(re.findall(f"```{language}\n(.*?)```", text, re.DOTALL))
     ]
 
@@ -45,8 +47,7 @@ def test_python(code, at_the_cluster):
 
 
 @pytest.mark.parametrize(
-    "line",
-    [line for text in PAGES.values() for line in re.findall(r"^ffscan \w+ redis:.*", text, re.M)],
+    "line", re.findall(r"^ffscan \w+ redis:.*", "".join(RUN_HERE.values()), re.M)
 )
 def test_commands(line, at_the_cluster, tmp_path):
     line = at_the_cluster(line).partition("#")[0]
