@@ -1,4 +1,4 @@
-"""The reference page has every public name, command, key and metric, as the code has them."""
+"""The manual lists every public name, command, key and metric, as the code has them."""
 
 import inspect
 import re
@@ -19,7 +19,8 @@ from ffscan._service.metrics import Metrics
 from ffscan.testing import strategies
 from tests.support.signatures import parameters, signature_text, wrapped
 
-PAGE = (Path(__file__).parent.parent / "docs/reference.md").read_text()
+DOCS = Path(__file__).parent.parent / "docs"
+PAGE = (DOCS / "reference.md").read_text()
 PROSE = re.sub(r"```.*?```", "", PAGE, flags=re.DOTALL)
 PUBLIC = {
     name: getattr(module, name)
@@ -68,9 +69,9 @@ def require_same(actual, expected):
         pytest.fail("\n\n".join(["docs/reference.md is out of date.", *stale, *missing]), False)
 
 
-def table(heading):
+def table(heading, page=PAGE):
     """Each name in the first column of the table with this heading, and the rest of its row."""
-    rows = re.search(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", PAGE, re.M)[1]
+    rows = re.search(rf"^\| {heading} \|.*\n.*\n((?:\|.*\n)+)", page, re.M)[1]
     cells = [row.split("|", 2)[1:] for row in rows.splitlines()]
     return {name: rest for first, rest in cells for name in re.findall(r"`([-\w]+)", first)}
 
@@ -126,7 +127,8 @@ def test_every_config_key_is_listed():
 def test_every_metric_is_listed_with_its_type():
     registry = prometheus_client.CollectorRegistry()
     Metrics(registry)
-    listed = {name: row.split("|")[0].strip() for name, row in table("Metric").items()}
+    rows = table("Metric", (DOCS / "operating.md").read_text())
+    listed = {name: row.split("|")[0].strip() for name, row in rows.items()}
     assert listed == {
         each.name + ("_total" if each.type == "counter" else ""): each.type
         for each in registry.collect()
