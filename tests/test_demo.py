@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,25 +25,47 @@ def servers_in(folder):
     return found
 
 
-def test_the_demo_checks_out_on_one_screen_and_cleans_up(tmp_path):
+def test_the_demo_tells_its_story_checks_it_and_cleans_up(tmp_path):
     result = cli("demo", env={"TMPDIR": str(tmp_path)})
-    assert (result.returncode, "Every result matches" in result.stdout) == (0, True), result
-    assert "ff:exec:{fp:*}:" in result.stdout
-    assert len((result.stdout + result.stderr).splitlines()) < 24
+    assert (result.returncode, result.stderr) == (0, ""), result
+    story = [
+        r"ok  A plain loop .* missed [1-9]\d+ keys",
+        r"ok  ffscan saw 25,040 of 25,040 keys",
+        r"session:\* +20,000 .* 75%",
+        r"ok  It removed 17,000 dead members, and left the 3,000 live",
+        r"ok  ffscan deleted 15,000 sessions",
+        r"ok  It restored 15,000 sessions",
+        r"ok  100 reminders ran",
+        r"ok  One timed out 250 of 250",
+        r"ok  The other repaired 30 of 30",
+        r"Every result matches",
+    ]
+    assert re.search("(?s:.*)".join(story), result.stdout), result.stdout
     assert (servers_in(tmp_path), list(tmp_path.iterdir())) == ([], [])
 
 
-def test_the_demo_fails_if_the_overdue_suspensions_are_not_swept():
-    program = (
-        "import functools, sys\n"
-        "from ffscan._demo import demo\n"
-        "sweeper = demo.SuspensionTimeoutScanner\n"
-        "demo.SuspensionTimeoutScanner = functools.partial(sweeper, namespace='nobody')\n"
-        "sys.exit(demo.run_demo())\n"
-    )
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "5 results did not match" in result.stdout
+SABOTAGE = """
+import sys
+from functools import partial
+from ffscan._demo import chapters, demo, flowfabric
+
+async def do_nothing(*arguments): ...
+
+chapters.scan = partial(chapters.scan, exclude="page:7")
+chapters.key_stats = partial(chapters.key_stats, exclude="session:4")
+chapters.prune_members = partial(chapters.prune_members, dry_run=True)
+chapters.restore_keys = partial(chapters.restore_keys, dry_run=True)
+chapters.DeadlineScanner.cancel = do_nothing
+flowfabric.SuspensionTimeoutScanner = partial(flowfabric.SuspensionTimeoutScanner, namespace="x")
+sys.exit(demo.run_demo())
+"""
+
+
+def test_each_chapter_notices_when_its_job_is_done_badly():
+    result = subprocess.run([sys.executable, "-c", SABOTAGE], capture_output=True, text=True)
+    chapters = re.split(r"^\d\. ", result.stdout, flags=re.M)[1:]
+    assert [chapter.count("WRONG") for chapter in chapters] == [1] * 6, result
+    assert (result.returncode, "6 results did not match" in result.stdout) == (1, True)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

@@ -1,0 +1,17 @@
+"""What a chapter of the demo has to say."""
+
+import attrs
+
+from ffscan._jobs.stats.result import KeyStats
+
+
+@attrs.frozen
+class Claim:
+    """A sentence with measured figures, and whether they agree with what was planted."""
+
+    sentence: str
+    holds: bool
+
+
+Line = str | Claim | KeyStats
+"""Narration, a claim, or statistics to show as a table of families."""
