@@ -152,7 +152,7 @@ def test_keep_a_policy(reader, cluster):
     assert "durable = true" in drafted
     policy.write_text(policy.read_text().replace(drafted, blocks(reader.title, "toml")[0]))
     reader.lines *= 2  # The check runs again and again.
-    assert re.search(r"session:\*.*6,000", reader.run(status=3).partition("olicy")[2])
+    assert re.search(r"1 violation\.\nsession:\* +no_ttl: 6,000", reader.run(status=3))
     cluster.pipe(("EXPIRE", f"session:{i}", 86_400) for i in range(8000))
     reader.run()
 

@@ -12,7 +12,7 @@ import trio
 
 from ffscan._deadlines.scanner import DeadlineScanner, DueItem
 from ffscan._demo import cache
-from ffscan._demo.lines import Claim, Line
+from ffscan._demo.lines import Line, Statement
 from ffscan._demo.servers import Cluster, Server
 from ffscan._io.client import Client
 from ffscan._jobs.backup.restore import restore_keys
@@ -25,6 +25,7 @@ from ffscan._keyspace.where import Where
 from ffscan._runner.context import ScanContext
 from ffscan._service.config import Config
 from ffscan._service.run import run_scanners
+from ffscan._text import plural
 from ffscan._units import format_size
 from ffscan.state import key_slot
 
@@ -46,11 +47,13 @@ async def scan_while_slots_move(cluster: Cluster, client: Client) -> list[Line]:
     missed = cache.KEYS - seen_plainly
     return [
         f"In mid-scan, {len(slots) - len(to_move)} slots move from the last node to the first.",
-        Claim(
+        Statement(
             f"A plain loop of SCAN over each node missed {len(missed):,} keys, without an error.",
             holds=missed == moved,
         ),
-        Claim(f"ffscan saw {len(seen):,} of {len(cache.KEYS):,} keys.", holds=seen == cache.KEYS),
+        Statement(
+            f"ffscan saw {len(seen):,} of {len(cache.KEYS):,} keys.", holds=seen == cache.KEYS
+        ),
     ]
 
 
@@ -75,7 +78,7 @@ async def find_the_family(cluster: Cluster, client: Client) -> list[Line]:
     return [
         f"The nodes use {used} of their {limit}. ffscan groups the keys by itself:",
         stats,
-        Claim(
+        Statement(
             f"{worst.pattern} takes {format_size(worst.bytes or 0)}, "
             f"and {worst.without_ttl or 0:,} of its keys will never expire.",
             holds=(worst.pattern, worst.bytes, worst.without_ttl) == planted,
@@ -86,7 +89,7 @@ async def find_the_family(cluster: Cluster, client: Client) -> list[Line]:
 async def mend_the_index(cluster: Cluster, client: Client) -> list[Line]:
     leaks = (await find_leaks(client)).leaks
     if not leaks:
-        return [Claim("ffscan found no leak.", holds=False)]
+        return [Statement("ffscan found no leak.", holds=False)]
     leak = leaks[0]
     pruned = await prune_members(
         client, match=leak.match, exclude=leak.exclude, type=leak.type, target=leak.target
@@ -95,12 +98,12 @@ async def mend_the_index(cluster: Cluster, client: Client) -> list[Line]:
     dead = sum(map(len, cache.TAGS.values())) - len(cache.CACHED_PAGES)
     return [
         "Sets list the cached pages by tag. Pages expire, but their names stay.",
-        Claim(
-            f"ffscan looked for leaks, and found {len(leaks)}: "
+        Statement(
+            f"ffscan found {plural(len(leaks), 'leak')}, in "
             f"{leak.indexes:,} sets named {leak.match}.",
             holds=(len(leaks), leak.match, leak.indexes) == (1, "tag:*", len(cache.TAGS)),
         ),
-        Claim(
+        Statement(
             f"It removed {pruned.removed:,} dead members, and left the {len(left):,} live ones.",
             holds=pruned.removed == dead and sorted(left) == sorted(cache.CACHED_PAGES),
         ),
@@ -116,12 +119,12 @@ async def delete_and_undo(cluster: Cluster, client: Client) -> list[Line]:
     values = cluster.pipe(("GET", key) for key in lasting)
     intact = sum(value == cache.value_of(key) for key, value in zip(lasting, values, strict=True))
     return [
-        Claim(
+        Statement(
             f"ffscan deleted {deleted.changed:,} sessions that had no TTL, and no other key.",
             holds=deleted.changed == len(lasting) and left == cache.KEYS - set(lasting),
         ),
         "That logged the customers out. Luckily, each key was saved first.",
-        Claim(
+        Statement(
             f"It restored {restored.restored:,} sessions, and {intact:,} match byte for byte.",
             holds=restored.restored == intact == len(lasting),
         ),
@@ -133,30 +136,30 @@ async def run_timers(cluster: Cluster, client: Client) -> list[Line]:
     bought, abandoned = carts[:50], carts[50:]
     reminded: list[bytes] = []
     delays_ms: list[float] = []
+    waiting = trio.CancelScope()
 
     async def remind(ctx: ScanContext, item: DueItem) -> None:
         reminded.append(item.member)
         delays_ms.append(time.time() * 1000 - item.score)
+        if set(abandoned) <= set(reminded):
+            waiting.cancel()
 
     timers = DeadlineScanner(name="carts", key="reminders", unit="milliseconds", handler=remind)
     for i, cart in enumerate(carts):
         await timers.schedule(client, cart, after=0.5 + i / len(carts))
     for cart in bought:
         await timers.cancel(client, cart)
-    with trio.move_on_after(20) as waiting:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(run_scanners, Config(cluster.url, scanners=[timers]))
-            while await client.execute("ZCARD", "reminders"):
-                await trio.sleep(0.05)
-            waiting.cancel()
-    delays_ms = delays_ms or [0]
+    with waiting, trio.move_on_after(10):
+        await run_scanners(Config(cluster.url, scanners=[timers]))
+    if not reminded:
+        return [Statement("No reminder ran.", holds=False)]
     return [
         f"{len(carts)} carts each get a reminder. {len(bought)} are bought, which cancels theirs.",
-        Claim(
+        Statement(
             f"{len(reminded)} reminders ran, one for each cart that was left.",
             holds=sorted(reminded) == sorted(abandoned),
         ),
-        Claim(
+        Statement(
             f"None ran early. The median delay was {statistics.median(delays_ms):,.0f} ms.",
             holds=min(delays_ms) >= 0,
         ),

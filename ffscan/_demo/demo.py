@@ -12,7 +12,7 @@ from rich.text import Text
 
 from ffscan._demo import cache, chapters, flowfabric
 from ffscan._demo.binaries import find_server
-from ffscan._demo.lines import Claim, Line
+from ffscan._demo.lines import Line, Statement
 from ffscan._demo.servers import Cluster, Server
 from ffscan._io.client import Client, connect
 from ffscan._jobs.stats.result import KeyStats
@@ -42,7 +42,7 @@ def run_demo(show: Callable[[KeyStats], None] = lambda _: None) -> int:
     started = time.monotonic()
     console.print(f"A shop's cache is nearly full. It runs on three {program.name} primaries,")
     console.print("started here for this demo. Each 'ok' is checked against the planted data.")
-    claims: list[Claim] = []
+    statements: list[Statement] = []
     with contextlib.ExitStack() as stack:
         try:
             with console.status("Starting the servers on loopback, and filling them"):
@@ -59,13 +59,13 @@ def run_demo(show: Callable[[KeyStats], None] = lambda _: None) -> int:
                     lines = trio.run(_play, chapter, cluster)
                 for line in lines:
                     _print(line, console, show)
-                claims += (line for line in lines if isinstance(line, Claim))
+                statements += (line for line in lines if isinstance(line, Statement))
         finally:
             # A second Ctrl-C must not leave servers behind.
             for each in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(each, signal.SIG_IGN)
 
-    if wrong := sum(not claim.holds for claim in claims):
+    if wrong := sum(not statement.holds for statement in statements):
         console.print(f"\n{plural(wrong, 'result')} did not match what was planted.", style="red")
         return 1
     took = time.monotonic() - started
@@ -81,9 +81,9 @@ async def _play(chapter: _Chapter, cluster: Cluster) -> list[Line]:
 
 def _print(line: Line, console: Console, show: Callable[[KeyStats], None]) -> None:
     match line:
-        case Claim(sentence, holds=True):
+        case Statement(sentence, holds=True):
             console.print(Text.assemble(("   ok  ", "green"), sentence))
-        case Claim(sentence):
+        case Statement(sentence):
             console.print(f"WRONG  {sentence}", style="bold red")
         case KeyStats():
             console.print()

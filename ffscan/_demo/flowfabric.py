@@ -4,7 +4,7 @@ import collections
 
 from ffscan._demo import cache
 from ffscan._demo.executions import BEHAVIORS, PAST, STATES, Execution, config_hash, storing
-from ffscan._demo.lines import Claim, Line
+from ffscan._demo.lines import Line, Statement
 from ffscan._demo.servers import Cluster
 from ffscan._flowfabric.reconciler import IndexReconciler
 from ffscan._flowfabric.suspensions import SuspensionTimeoutScanner
@@ -42,11 +42,11 @@ async def sweep_and_audit(cluster: Cluster, client: Client) -> list[Line]:
     repaired = [(each.kind, each.execution_id) for each in first.findings if each.repaired]
     return [
         "FlowFabric is a workflow engine, and ffscan has two scanners for its data.",
-        Claim(
+        Statement(
             f"One timed out {sum(swept.values())} of {len(overdue)} overdue suspensions.",
             holds=swept == planted,
         ),
-        Claim(
+        Statement(
             f"The other repaired {len(repaired)} of {len(drift)} index faults. "
             f"A second audit found {len(second.findings)}.",
             holds=collections.Counter(repaired) == {(kind, id): 1 for kind, id, _ in drift}

@@ -6,12 +6,12 @@ from ffscan._jobs.stats.result import KeyStats
 
 
 @attrs.frozen
-class Claim:
+class Statement:
     """A sentence with measured figures, and whether they agree with what was planted."""
 
     sentence: str
     holds: bool
 
 
-Line = str | Claim | KeyStats
-"""Narration, a claim, or statistics to show as a table of families."""
+Line = str | Statement | KeyStats
+"""Narration, a statement, or statistics to show as a table of families."""
