@@ -22,7 +22,7 @@ from ffscan._errors import ConfigError, Error, describe
 from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._jobs.stats.census import TOP, Census
-from ffscan._jobs.stats.policy import Inspection
+from ffscan._jobs.stats.policy import Inspection, Verdict
 from ffscan._jobs.stats.policy_draft import PolicyDraft, open_draft
 from ffscan._jobs.stats.result import KeyStats
 from ffscan._keyspace.facts import Facts
@@ -35,6 +35,10 @@ from ffscan._reports.screen import render_screen
 from ffscan._scan.options import Options
 from ffscan._service.policy_file import PolicyFile
 from ffscan._text import plural, printable
+
+_LONG_RUN = 60
+_TIME_TO_JUDGE = 2
+"""Seconds after which the pace of a run says how long it will take."""
 
 
 @click.command()
@@ -50,6 +54,9 @@ from ffscan._text import plural, printable
 @click.option(
     "--format", "style", type=click.Choice(["table", "json", "html"], False), default="table"
 )
+@click.option(
+    "--sample", type=int, metavar="N", help="Estimate from about N random keys, in seconds."
+)
 @click.option("--since", type=options.PATH, help="Show the growth since this earlier JSON report.")
 @click.option("--policy", type=options.PATH, help="Check every key against this policy file.")
 @click.option("--write-policy", type=options.PATH, help="Write a policy that today's keys pass.")
@@ -60,6 +67,7 @@ def stats(
     selection: Selection,
     top: int,
     style: str,
+    sample: int | None,
     since: Path | None,
     policy: Path | None,
     write_policy: Path | None,
@@ -68,9 +76,13 @@ def stats(
     """Show what fills a server or a cluster: key families, big keys, expiries and balance."""
     if policy and write_policy:
         raise click.UsageError("give --policy to check a policy, or --write-policy to draft one")
+    if sample and write_policy:
+        raise click.UsageError("a policy must allow for every key; write it without --sample")
     tuned = Options(**tuning)
     every_db = not endpoint.names_db
-    census = Census(selection, selection.start, tuned, top, every_db=every_db, all_families=True)
+    census = Census(
+        selection, selection.start, tuned, top, every_db=every_db, all_families=True, sample=sample
+    )
     out = Stdout()
     earlier = read_baseline(since, os.fstat(sys.stdout.fileno())) if since else None
     inspection = Inspection(PolicyFile(policy).policy()) if policy else None
@@ -79,30 +91,54 @@ def stats(
 
     with open_draft() if write_policy else contextlib.nullcontext() as draft:
         watcher = inspection or draft
-        status = _count(census, endpoint, tuned, watcher.add if watcher else lambda _: None)
+        watch = watcher.add if watcher else lambda _: None
+        could_sample = not (sample or watcher or selection.keys)
+        status = _count(census, endpoint, tuned, watch, could_sample=could_sample)
         result = census.result()
         if result is None:
             say("stopped before any key was counted")
             return status
         if status is not Status.CLEAN:
-            result = attrs.evolve(result, complete=False)
+            unfinished = result.sample and attrs.evolve(result.sample, finished=False)
+            result = attrs.evolve(result, complete=False, sample=unfinished)
         purview = purview_of(selection)
         report = StatsReport(
             whole=result,
             top=top,
             purview=purview,
             growth=compare(earlier, baseline_of(result, purview)) if earlier else None,
-            verdict=inspection.verdict(result) if inspection else None,
+            verdict=_verdict(inspection, result, sample) if inspection else None,
         )
         _show(report, style, out)
-        is_clean = result.complete and (not report.verdict or report.verdict.passed)
+        is_clean = not result.is_partial and (not report.verdict or report.verdict.passed)
         if draft and write_policy:
             is_clean = _write_policy(write_policy, draft, result)
     return Status.UNCLEAN if status is Status.CLEAN and not is_clean else status
 
 
+def _verdict(inspection: Inspection, result: KeyStats, sample: int | None) -> Verdict:
+    """What a sample finds is true, but it passes nothing, even if it happens to take every key."""
+    if not sample:
+        return inspection.verdict(result)
+    verdict = inspection.verdict(attrs.evolve(result, complete=not result.is_partial))
+    reason = "--sample passes no policy, and counts violations only among the keys that it drew"
+    return attrs.evolve(verdict, unchecked=(reason, *verdict.unchecked))
+
+
+def progress_words(keys: int, share: float, seconds: float, *, could_sample: bool) -> str:
+    """What the progress line says of a run that has come so far in so many seconds."""
+    if could_sample and seconds > max(_TIME_TO_JUDGE, share * _LONG_RUN):
+        return f"{plural(keys, 'key')}; try --sample 10000"
+    return f"{plural(keys, 'key')}, {keys / seconds:,.0f}/s"
+
+
 def _count(
-    census: Census, endpoint: Endpoint, tuned: Options, watch: Callable[[Facts], None]
+    census: Census,
+    endpoint: Endpoint,
+    tuned: Options,
+    watch: Callable[[Facts], None],
+    *,
+    could_sample: bool,
 ) -> Status:
     """Run the census. An error is raised only if it leaves no figures to show."""
     started = time.monotonic()
@@ -110,8 +146,8 @@ def _count(
     async def count() -> Status:
         def on_batch(_db: int, facts: Facts) -> None:
             watch(facts)
-            rate = census.keys / (time.monotonic() - started)
-            bar.show(census.progress, f"{plural(census.keys, 'key')}, {rate:,.0f}/s")
+            share, seconds = census.progress, time.monotonic() - started
+            bar.show(share, progress_words(census.keys, share, seconds, could_sample=could_sample))
 
         async with open_client(endpoint, tuned.patience) as client:
             with ProgressBar() as bar:

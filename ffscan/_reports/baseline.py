@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from ffscan._errors import ConfigError
-from ffscan._jobs.stats.result import KeyStats
+from ffscan._jobs.stats.result import Family, KeyStats
 from ffscan._keyspace.selection import Selection
 from ffscan._text import printable
 
@@ -52,6 +52,18 @@ class FamilyTotal:
     pattern: str
     keys: int
     bytes: int | None
+    keys_margin: int = 0
+    bytes_margin: int | None = 0
+
+
+@attrs.frozen
+class BlindSpot:
+    """What a sample may have missed."""
+
+    keys: int
+    """Of a family that it does not list."""
+    bytes: int | None
+    """In a few huge keys: the memory that it does not explain, if the servers told."""
 
 
 @attrs.frozen(kw_only=True)
@@ -61,6 +73,9 @@ class Baseline:
     unlisted: FamilyTotal | None = None
     """The families that the report does not list, as one."""
     complete: bool
+    """Also true of a sample that was finished."""
+    blind_spot: BlindSpot | None = None
+    """None unless the report is of a sample."""
     taken_at: str = ""
     purview: Purview | None
     """None for a report of ffscan 0.2, which records neither this nor its database."""
@@ -76,14 +91,26 @@ class Baseline:
 def baseline_of(stats: KeyStats, purview: Purview) -> Baseline:
     others, unread = stats.others, stats.surroundings.other_dbs
     return Baseline(
-        families=tuple(FamilyTotal(f.db, f.pattern, f.keys, f.bytes) for f in stats.families),
+        families=tuple(map(_total_of, stats.families)),
         unlisted=FamilyTotal(None, "*", others.keys, others.bytes) if others else None,
-        complete=stats.complete,
+        complete=not stats.is_partial,
+        blind_spot=_blind_spot(stats.sample.unseen_keys, stats.used_memory, stats.bytes)
+        if stats.sample
+        else None,
         taken_at=stats.taken_at,
         purview=purview,
         dbs=frozenset(stats.dbs),
         other_dbs=None if unread is None else frozenset(unread),
     )
+
+
+def _total_of(family: Family) -> FamilyTotal:
+    margins = (family.margins.keys, family.margins.bytes) if family.margins else (0, 0)
+    return FamilyTotal(family.db, family.pattern, family.keys, family.bytes, *margins)
+
+
+def _blind_spot(unseen_keys: int, used_memory: int | None, size: int | None) -> BlindSpot:
+    return BlindSpot(unseen_keys, used_memory and max(0, used_memory - (size or 0)))
 
 
 def read_baseline(path: Path, output: os.stat_result) -> Baseline:
@@ -126,6 +153,13 @@ def _from_record(record: object) -> Baseline:
         complete=_field(record, "complete", bool),
         purview=None,
     )
+    if sample := _field(record, "sample", dict, None):
+        memory = (_field(record, name, int, None) for name in ("used_memory", "bytes"))
+        baseline = attrs.evolve(
+            baseline,
+            complete=_field(sample, "finished", bool),
+            blind_spot=_blind_spot(_field(sample, "unseen_keys", int), *memory),
+        )
     selection = _field(record, "selection", dict, None)
     if selection is None:
         return baseline
@@ -146,11 +180,14 @@ def _from_record(record: object) -> Baseline:
 
 
 def _total(row: object) -> FamilyTotal:
+    margins = _field(row, "margins", dict, None) or {"keys": 0, "bytes": 0}
     return FamilyTotal(
         db=_field(row, "db", int, None),
         pattern=printable(_field(row, "pattern", str)),
         keys=_field(row, "keys", int),
         bytes=_field(row, "bytes", int, None),
+        keys_margin=_field(margins, "keys", int),
+        bytes_margin=_field(margins, "bytes", int, None),
     )
 
 

@@ -13,7 +13,9 @@ from typing import Literal
 
 import attrs
 
+from ffscan._jobs.stats.result import Margins
 from ffscan._reports.baseline import Baseline, FamilyTotal, Purview
+from ffscan._reports.noise import sure_change
 from ffscan._text import plural
 from ffscan.state._patterns import matcher, matches
 
@@ -32,6 +34,8 @@ class Change:
     bytes_change: int | None = None
     least_bytes_change: int | None = None
     """The least that it has grown, if the earlier report may have left some of it unlisted."""
+    margins: Margins | None = None
+    """Those of the two changes, if a report is of a sample. A change that may be noise is None."""
 
     @property
     def growth(self) -> int:
@@ -61,10 +65,11 @@ def compare(then: Baseline, now: Baseline) -> Growth:
             "The earlier report does not say which keys it counted, "
             f"so it is taken to be of all keys in database {db}."
         )
+    is_sampled = bool(then.blind_spot or now.blind_spot)
     changes = [
         _change(db, old, new, then, now)
         for db in dict.fromkeys(each.db for each in (*now.families, *then.families))
-        for old, new in _groups(_in(db, then), _in(db, now), is_older)
+        for old, new in _groups(_in(db, then), _in(db, now), is_older, is_sampled)
     ]
     changes.sort(key=lambda each: (-each.growth, -(each.keys_change or 0)))
     return Growth(since=then.taken_at, changes=tuple(changes), notes=(*notes, *_notes(then, now)))
@@ -74,7 +79,9 @@ def _notes(then: Baseline, now: Baseline) -> Iterator[str]:
     for name, one, other in ("The earlier report", then, now), ("This report", now, then):
         if not one.complete:
             yield f"{name} is partial, so no change is known."
-        if one.unlisted:
+        if one.blind_spot:
+            yield f"{name} is of a sample, so a change that may be noise is left out."
+        elif one.unlisted:
             yield f"{name} leaves {plural(one.unlisted.keys, 'key')} of small families unlisted."
         if unread := sorted({str(each.db) for each in other.families if not one.knows(each.db)}):
             yield f"{name} is not of database {', '.join(unread)}, so no change there is known."
@@ -94,7 +101,7 @@ def _likeliest_db(then: Baseline, now: Baseline) -> int:
 
 
 def _groups(
-    old: dict[str, FamilyTotal], new: dict[str, FamilyTotal], is_older: bool
+    old: dict[str, FamilyTotal], new: dict[str, FamilyTotal], is_older: bool, is_sampled: bool
 ) -> Iterable[tuple[list[FamilyTotal], list[FamilyTotal]]]:
     """The families of both reports, in the smallest groups that hold the same kinds of keys."""
     leaders = {pattern: pattern for pattern in (*new, *old)}
@@ -116,7 +123,9 @@ def _groups(
     # A pattern that stayed, or one such as `*`, is no evidence by its name alone.
     for wide, narrow in _inclusions(stayed | vague, (left | came).difference(*pairs)):
         apart, together = (new, old) if narrow in new else (old, new)
-        if wide in together and _may_hold(together[wide], apart.get(wide), apart[narrow]):
+        if wide in together and (
+            is_sampled or _may_hold(together[wide], apart.get(wide), apart[narrow])
+        ):
             pairs.append((wide, narrow))
     for one, other in pairs:
         leaders[leader(one)] = leader(other)
@@ -162,6 +171,8 @@ def _change(
         return unknown
     if not all(_both_take(each, then, now) for each in (*patterns, *earlier)):
         return unknown
+    if then.blind_spot or now.blind_spot:
+        return _sampled_change(unknown, old, new, then, now)
     if now.unlisted and not _all_within(patterns, earlier):
         return unknown
     size, size_then = _bytes(new), _bytes(old)
@@ -177,6 +188,23 @@ def _change(
         keys_change=sum(each.keys for each in new) - sum(each.keys for each in old),
         bytes_change=None if size is None or size_then is None else size - size_then,
     )
+
+
+def _sampled_change(
+    unknown: Change, old: list[FamilyTotal], new: list[FamilyTotal], then: Baseline, now: Baseline
+) -> Change:
+    """Only a full count can show that a family is not there."""
+    patterns, earlier = unknown.patterns, unknown.earlier_patterns
+    for report, own, other in (then, earlier, patterns), (now, patterns, earlier):
+        if report.unlisted and not report.blind_spot and not _all_within(own, other):
+            return unknown
+    keys, size, margins = sure_change(old, new, then, now)
+    trend: Trend = "unknown"
+    if old and new:
+        trend = "kept" if set(patterns) == set(earlier) else "renamed"
+    elif keys and not (now if old else then).blind_spot:
+        trend = "gone" if old else "new"
+    return attrs.evolve(unknown, trend=trend, keys_change=keys, bytes_change=size, margins=margins)
 
 
 def _all_within(wide: tuple[str, ...], narrow: tuple[str, ...]) -> bool:

@@ -9,6 +9,7 @@ import jinja2
 import squarify
 
 from ffscan._jobs.stats.result import Family, KeyStats
+from ffscan._reports import figures
 from ffscan._reports import report as words
 from ffscan._reports.names import shown
 from ffscan._reports.report import StatsReport
@@ -48,6 +49,7 @@ def render_html(report: StatsReport) -> str:
         report=report,
         stats=report.stats,
         words=words,
+        figures=figures,
         tiles=_tiles(words.shortened(report.whole, _TILES)),
         style=style,
         script=script,

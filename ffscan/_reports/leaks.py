@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterable
 
 from ffscan._jobs.prune.leaks.result import Leak, Leaks
+from ffscan._reports.figures import percent
 from ffscan._reports.names import json_field, shown, to_json
-from ffscan._reports.report import percent
 from ffscan._text import plural, printable
 from ffscan._units import format_size
 

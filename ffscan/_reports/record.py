@@ -25,6 +25,7 @@ def render_json(report: StatsReport) -> str:
     record["selection"] = attrs.asdict(report.purview)
     record["more_families"] = [
         {"pattern": each.pattern, "db": each.db, "keys": each.keys, "bytes": each.bytes}
+        | ({"margins": attrs.asdict(each.margins)} if each.margins else {})
         for each in report.whole.families[report.top :]
     ]
     record["unlisted"] = report.whole.others and attrs.asdict(report.whole.others)
@@ -48,6 +49,8 @@ def _add_changes(rows: list[dict[str, Any]], growth: Growth) -> None:
         row["trend"] = change.trend
         row["keys_change"] = change.keys_change if is_own else None
         row["bytes_change"] = change.bytes_change if is_own else None
+        if change.margins:
+            row["change_margins"] = attrs.asdict(change.margins) if is_own else None
 
 
 def _violation(violation: Violation) -> dict[str, Any]:

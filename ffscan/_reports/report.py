@@ -2,15 +2,18 @@
 
 import collections
 import functools
+import math
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import attrs
 
 from ffscan._jobs.stats.policy import Verdict
-from ffscan._jobs.stats.result import BigKey, Family, KeyStats
+from ffscan._jobs.stats.result import BigKey, Expiry, Family, KeyStats, Margins
+from ffscan._reports import figures
 from ffscan._reports.baseline import Purview
+from ffscan._reports.figures import Subtotal, percent
 from ffscan._reports.growth import Change, Growth
 from ffscan._text import plural, printable
 from ffscan._units import format_duration, format_size
@@ -84,6 +87,27 @@ def _as_one(families: Sequence[Family]) -> Family:
         without_ttl=total("without_ttl"),
         without_ttl_bytes=total("without_ttl_bytes"),
         types=dict(types.most_common()),
+        margins=_joint([each.margins for each in families if each.margins]),
+    )
+
+
+def _joint(margins: Sequence[Margins]) -> Margins | None:
+    """The margins of a sum. Errors partly cancel, so it is their squares that add up."""
+
+    def joint(parts: Iterable[int | None]) -> int:
+        return math.ceil(math.hypot(*filter(None, parts)))
+
+    if not margins:
+        return None
+    return Margins(
+        keys=joint(each.keys for each in margins),
+        bytes=joint(each.bytes for each in margins) or None,
+        without_ttl=joint(each.without_ttl for each in margins) or None,
+        without_ttl_bytes=joint(each.without_ttl_bytes for each in margins) or None,
+        types={
+            name: joint(each.types.get(name) for each in margins)
+            for name in sorted({name for each in margins for name in each.types})
+        },
     )
 
 
@@ -131,6 +155,12 @@ def unexplained(stats: KeyStats) -> str:
     if stats.unexplained_bytes is None or not stats.used_memory:
         return ""
     size = max(0, stats.unexplained_bytes)
+    if stats.margins:
+        return (
+            f"The sample does not explain ~{format_size(size)} "
+            f"±{format_size(stats.margins.bytes or 0)} of it, "
+            "such as buffers, the server's own tables and huge keys that it missed."
+        )
     return (
         f"The keys do not explain {format_size(size)} of it ({percent(size, stats.used_memory)}), "
         "such as buffers and the server's own tables."
@@ -138,14 +168,14 @@ def unexplained(stats: KeyStats) -> str:
 
 
 def headline(stats: KeyStats) -> str:
-    line = plural(stats.keys, "key")
+    line = f"{figures.keys(stats)} keys" if stats.sample else plural(stats.keys, "key")
     if stats.bytes is not None:
-        line += f", {format_size(stats.bytes)}"
+        line += f", {figures.size(stats)}"
     line += f" on {plural(len(stats.nodes), 'node')}."
     if stats.keys and stats.without_ttl is not None:
-        line += f" Without a TTL: {percent(stats.without_ttl, stats.keys)} of the keys"
+        line += f" Without a TTL: {figures.lasting_share(stats)} of the keys"
         if stats.bytes and stats.without_ttl_bytes is not None:
-            line += f", {percent(stats.without_ttl_bytes, stats.bytes)} of the bytes"
+            line += f", {figures.lasting_bytes_share(stats)} of the bytes"
         line += "."
     return line
 
@@ -170,9 +200,18 @@ def selected(purview: Purview) -> str:
 
 def caveats(stats: KeyStats) -> Iterator[str]:
     """Each reason why the figures are not the whole truth."""
-    if not stats.complete and not stats.missing_slots:
+    if sample := stats.sample:
+        drawn = f"{plural(sample.drawn, 'key')} drawn at random"
+        if sample.selected < sample.drawn:
+            drawn += f", of which {sample.selected:,} were there and selected"
+        yield (
+            f"These are estimates (~) from {drawn}. Each margin (±) holds in at least "
+            f"{sample.confidence:.0%} of samples. But a sample can miss a single huge key, "
+            f"or any kind of key of which there are fewer than {sample.unseen_keys:,}."
+        )
+    if stats.is_partial and not stats.missing_slots:
         yield "These figures are partial."
-    elif not stats.complete:
+    elif stats.is_partial:
         yield (
             f"These figures are partial: about {min(stats.progress, 0.99):.0%} was scanned, "
             f"with {plural(stats.missing_slots, 'slot')} unfinished."
@@ -198,6 +237,21 @@ def caveats(stats: KeyStats) -> Iterator[str]:
         yield f"Left out: {column}, because {printable(why)}"
 
 
+def banner(stats: KeyStats) -> str:
+    """What must be read before any figure, or ""."""
+    words = ["PARTIAL"] * stats.is_partial + ["ESTIMATE"] * bool(stats.sample)
+    return f"{' '.join(words)}: " if words else ""
+
+
+def biggest_title(stats: KeyStats) -> str:
+    return "Biggest keys in the sample" if stats.sample else "Biggest keys"
+
+
+def no_change(growth: Growth) -> str:
+    beyond = " beyond the noise" if any(each.margins for each in growth.changes) else ""
+    return f"No family that could be compared has changed{beyond}."
+
+
 def judgement(report: StatsReport) -> str:
     """The policy's verdict in a sentence, or "" without a policy."""
     verdict = report.verdict
@@ -209,15 +263,15 @@ def judgement(report: StatsReport) -> str:
     return f"Policy: NOT PASSED: {'; '.join([*reasons, *verdict.unchecked])}."
 
 
-def expiry_rows(stats: KeyStats) -> Iterator[tuple[str, int, int | None]]:
-    """The name, the keys and the bytes of each group of expiry times that has keys."""
+def expiry_rows(stats: KeyStats) -> Iterator[tuple[str, Expiry | Subtotal]]:
+    """The name and the figures of each group of expiry times that has keys."""
     for each in stats.expiries:
         if each.keys and each.within is None:
-            yield "later", each.keys, each.bytes
+            yield "later", each
         elif each.keys and each.within:
-            yield f"within {_HORIZONS.get(int(each.within), '30 days')}", each.keys, each.bytes
+            yield f"within {_HORIZONS.get(int(each.within), '30 days')}", each
     if stats.without_ttl:
-        yield "never", stats.without_ttl, stats.without_ttl_bytes
+        yield "never", figures.lasting(stats)
 
 
 def change_cells(change: Change) -> tuple[str, str, str]:
@@ -228,6 +282,9 @@ def change_cells(change: Change) -> tuple[str, str, str]:
         size = ("-" if change.bytes_change < 0 else "+") + format_size(abs(change.bytes_change))
     elif change.least_bytes_change:
         size, remark = f"+{format_size(change.least_bytes_change)}", "or more"
+    if change.margins:
+        keys = keys and figures.estimate(keys, change.keys_change or 0, change.margins.keys)
+        size = size and figures.estimate(size, change.bytes_change or 0, change.margins.bytes)
     if change.trend == "renamed":
         remark = f"was {some_of(change.earlier_patterns)}"
     return keys, size, remark
@@ -253,13 +310,3 @@ def ttl_of(key: BigKey, stats: KeyStats) -> str:
         return "" if "ttl" in stats.unavailable else "none"
     unit = next((each for each in (86_400, 3600, 60) if key.ttl >= each), 1)
     return format_duration(round(key.ttl / unit) * unit)
-
-
-def percent(part: int, whole: int) -> str:
-    """It says 0% and 100% only when they are exact."""
-    text = f"{part / (whole or 1):.0%}"
-    if text == "0%" and part:
-        return "<1%"
-    if text == "100%" and part < whole:
-        return ">99%"
-    return text

@@ -16,16 +16,18 @@ from rich.console import Console
 from rich.text import Text
 
 from ffscan._jobs.stats.result import Family, KeyStats
+from ffscan._reports import figures
 from ffscan._reports import report as words
+from ffscan._reports.figures import Row, Subtotal
 from ffscan._reports.names import shown
-from ffscan._reports.report import StatsReport, percent
+from ffscan._reports.report import StatsReport
 from ffscan._text import plural, printable
-from ffscan._units import format_size
 
 _WIDTH = 100
 _NARROWEST = 72
-_OTHER_COLUMNS = 42
+_OTHER_COLUMNS = 32
 """What the columns of fixed width take, with the gaps between all columns."""
+_MARGIN = len("~ ±999%")
 _SHORTEST_NAME = 36
 _SLOTS_SHOWN = 3
 _MOST_EXCLUDES = 20
@@ -56,10 +58,15 @@ class _Tables:
         self._console = Console(file=file, width=width, force_terminal=terminal)
         self._whole = stats.bytes or stats.keys
         counts = [stats.keys, *(each.members or 0 for each in stats.biggest)]
-        self._keys_width = max(len("Members"), len(f"{max(counts):+,}"))
+        changes = report.growth.changes if report.growth else ()
+        self._margin = _MARGIN if stats.sample or any(each.margins for each in changes) else 0
+        self._keys_width = max(len("Members"), len(f"{max(counts):+,}")) + self._margin
+        self._figure_width = len("~100% ±100") if stats.sample else 6
+        self._share_width = len("~100%") if stats.sample else 4
         self._db_width = 4 if report.has_many_dbs else 0
         names = [each.pattern for each in stats.families] + [shown(k.key) for k in stats.biggest]
         room = width - self._keys_width - self._db_width - _OTHER_COLUMNS
+        room -= self._margin + self._figure_width + self._share_width
         longest = max([_SHORTEST_NAME, *map(cell_len, names)])
         self._bar_width = max(6, min(20, room - longest))  # Bars give way to names.
         self._name_width = room - self._bar_width
@@ -74,7 +81,7 @@ class _Tables:
             self.families()
             self._biggest()
             self._expiries()
-            if stats.slots:
+            if stats.slots or (stats.sample and len(stats.nodes) > 1):
                 self._balance()
             self._flags()
         if hint := words.leak_hint(self._report.whole):
@@ -87,7 +94,7 @@ class _Tables:
         stats = self._stats
         lines = words.memory(stats), words.unexplained(stats), words.headline(stats)
         first, *rest = filter(None, lines)
-        self._say([first if stats.complete else f"PARTIAL: {first}", *rest], "bold")
+        self._say([words.banner(stats) + first, *rest], "bold")
         self._say([f"{words.whereabouts(stats)}.".capitalize()])
         self._say(filter(None, [words.selected(self._report.purview)]))
         self._say(words.caveats(stats), "yellow")
@@ -105,7 +112,7 @@ class _Tables:
         if more:
             self._say([f"({more:,} more)"])
         if not changes and any(each.trend != "unknown" for each in growth.changes):
-            self._say(["No family that could be compared has changed."])
+            self._say([words.no_change(growth)])
         self._say(growth.notes, "yellow")
 
     def families(self) -> None:
@@ -117,17 +124,16 @@ class _Tables:
             self._family(f"({stats.other_families:,} more)", stats.others)
 
     def _family(self, name: str, family: Family) -> None:
-        lasting = "" if family.without_ttl is None else percent(family.without_ttl, family.keys)
         types = ", ".join(family.types)
         if len(types) > 12 and len(family.types) > 1:
             types = f"{next(iter(family.types))} +{len(family.types) - 1}"
-        self._row(name, family.keys, family.bytes, lasting, types, db=family.db)
+        self._row(name, family, figures.lasting_share(family), types, db=family.db)
 
     def _biggest(self) -> None:
         if not self._stats.biggest:
             return
         self._console.print()
-        self._header("Biggest keys", "Members", "TTL", "Type", db="DB")
+        self._header(words.biggest_title(self._stats), "Members", "TTL", "Type", db="DB")
         for each in self._stats.biggest:
             members = "" if each.members is None else f"{each.members:,}"
             rest = self._rest(each.bytes, words.ttl_of(each, self._stats), each.type or "")
@@ -144,12 +150,14 @@ class _Tables:
         self._console.print()
         self._header("Nodes", "Keys", "Slots")
         for node in self._stats.nodes:
-            self._row(printable(node.address), node.keys, node.bytes, f"{node.slots:,}")
+            self._row(printable(node.address), node, f"{node.slots:,}")
+        if not self._stats.slots:
+            return
         self._console.print()
         self._header("Heaviest slots", "Keys")
         for each in self._stats.slots[:_SLOTS_SHOWN]:
             tag = "" if each.tag is None else f" {{{shown(each.tag)}}}"
-            self._row(f"{each.slot}{tag} on {printable(each.node)}", each.keys, each.bytes)
+            self._row(f"{each.slot}{tag} on {printable(each.node)}", each)
 
     def _flags(self) -> None:
         self._console.print()
@@ -180,28 +188,27 @@ class _Tables:
         self, title: str, keys: str, figure: str = "", text: str = "", db: str = ""
     ) -> None:
         size = "" if self._stats.bytes is None else "Bytes"
+        share = self._share_width + 1 + self._bar_width
         self._heading(
-            title, db, keys, size, f"{'Share':<{self._bar_width + 5}}  {figure:>6}  {text}"
+            title, db, keys, size, f"{'Share':<{share}}  {figure:>{self._figure_width}}  {text}"
         )
 
     def _heading(self, title: str, db: str, keys: str, size: str, rest: str) -> None:
         self._line(Text(title, "bold not dim"), db, keys, size, Text(rest), style="dim")
 
-    def _row(
-        self, name: str, keys: int, size: int | None, *rest: str, db: int | None = None
-    ) -> None:
-        cells = (
-            "" if db is None else str(db),
-            f"{keys:,}",
-            "" if size is None else format_size(size),
-        )
-        self._line(name, *cells, self._rest(keys if size is None else size, *rest))
+    def _row(self, name: str, row: Row | Subtotal, *rest: str, db: int | None = None) -> None:
+        cells = "" if db is None else str(db), figures.keys(row), figures.size(row)
+        self._line(name, *cells, self._rest(row.keys if row.bytes is None else row.bytes, *rest))
 
     def _rest(self, weight: int, figure: str = "", text: str = "") -> Text:
         """The share with its bar, and the two columns after it."""
-        share = f"{percent(weight, self._whole):>4} "
+        share = figures.share(weight, self._whole, is_estimate=bool(self._stats.sample))
         bar = self._bar(min(1, weight / self._whole)).ljust(self._bar_width)
-        return Text.assemble(share, (bar, "cyan"), f"  {figure:>6}  {text[:12]}")
+        return Text.assemble(
+            f"{share:>{self._share_width}} ",
+            (bar, "cyan"),
+            f"  {figure:>{self._figure_width}}  {text[:12]}",
+        )
 
     def _line(
         self, name: str | Text, db: str, keys: str, size: str, rest: Text, style: str = ""
@@ -213,7 +220,7 @@ class _Tables:
         line.pad_right(self._name_width - line.cell_len)
         if self._db_width:
             line.append(db.rjust(self._db_width))
-        self._print(line + f"  {keys:>{self._keys_width}}  {size:>9}  " + rest)
+        self._print(line + f"  {keys:>{self._keys_width}}  {size:>{9 + self._margin}}  " + rest)
 
     def _bar(self, share: float) -> str:
         if not self._terminal:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 import attrs
 
+from ffscan._jobs.stats.drawing import Drawing
 from ffscan._jobs.stats.result import KeyStats
 from ffscan._keyspace.primaries import Primaries, Surroundings
 from ffscan._keyspace.selection import Selection
@@ -31,13 +32,13 @@ class Coverage:
         self._earlier = start.slots.done | start.in_passes
         """What an earlier call has read is not counted in this one."""
         self._every_db = every_db
-        self._walks: dict[int, KeyWalk] = {}
+        self._walks: dict[int, KeyWalk | Drawing] = {}
         self._sizes: dict[int, int] = {}
         """How many keys each database held when it was first seen to hold any."""
         self._at_start: list[Vitals] = []
         """Of all primaries, or empty unless each has told."""
 
-    def begin(self, walk: KeyWalk) -> None:
+    def begin(self, walk: KeyWalk | Drawing) -> None:
         self.primaries = primaries = walk.selector.primaries
         if not self._walks and primaries.have_all_told:
             self._at_start = list(primaries.latest.values())
@@ -76,7 +77,11 @@ class Coverage:
             unread_dbs={db: self.refusals.get(db, _NOT_REACHED) for db in self._unread},
             surroundings=self._surroundings(dbs[0]),
         )
-        return _with_memory(stats, self._at_start, has_every_key=self._has_every_key(stats))
+        stats = _with_memory(stats, self._at_start, has_every_key=self._has_every_key(stats))
+        if not stats.sample:
+            return stats
+        sample = attrs.evolve(stats.sample, finished=stats.complete)
+        return attrs.evolve(stats, complete=False, sample=sample)
 
     def _note_sizes(self) -> None:
         self._sizes = self.primaries.keys_by_db | self._sizes

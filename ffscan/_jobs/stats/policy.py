@@ -55,7 +55,7 @@ class Verdict:
 
 
 @attrs.define
-class _Sample:
+class _Examples:
     """How many keys there are of some kind, and the first few."""
 
     count: int = 0
@@ -72,10 +72,10 @@ class Usage:
 
     family: Declared
     size: int = 0
-    keys: _Sample = attrs.field(factory=_Sample)
-    lasting: _Sample = attrs.field(factory=_Sample)
-    too_long: _Sample = attrs.field(factory=_Sample)
-    too_big: _Sample = attrs.field(factory=_Sample)
+    keys: _Examples = attrs.field(factory=_Examples)
+    lasting: _Examples = attrs.field(factory=_Examples)
+    too_long: _Examples = attrs.field(factory=_Examples)
+    too_big: _Examples = attrs.field(factory=_Examples)
 
     def add(self, facts: Facts, places: list[int]) -> None:
         """Count the keys that are at these places of a batch."""
@@ -100,7 +100,7 @@ class Usage:
     def violations(self) -> Iterator[Violation]:
         family = self.family
 
-        def broken(rule: str, sample: _Sample, words: str) -> Violation:
+        def broken(rule: str, sample: _Examples, words: str) -> Violation:
             return Violation(
                 pattern=family.match,
                 rule=rule,

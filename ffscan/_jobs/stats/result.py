@@ -8,6 +8,35 @@ from ffscan._keyspace.primaries import Surroundings
 
 
 @attrs.frozen(kw_only=True)
+class Margins:
+    """How far the estimates of the same names may be off, either way.
+
+    Bytes have no margin if no such key was drawn, since nothing then shows how big they are.
+    """
+
+    keys: int
+    bytes: int | None = None
+    without_ttl: int | None = None
+    without_ttl_bytes: int | None = None
+    types: Mapping[str, int] = attrs.field(factory=dict, hash=False)
+
+
+@attrs.frozen(kw_only=True)
+class Sample:
+    """What estimates rest on. They can miss a single huge key, or a few."""
+
+    drawn: int
+    selected: int
+    """How many of the draws found a selected key."""
+    confidence: float
+    """The least share of samples in which a margin holds."""
+    unseen_keys: int
+    """How many keys a family may have, of which none was drawn."""
+    finished: bool = False
+    """Whether every slot of every database had its chance."""
+
+
+@attrs.frozen(kw_only=True)
 class Family:
     """Keys that look alike. Each matches the glob `pattern`, and is in one family alone."""
 
@@ -22,6 +51,7 @@ class Family:
     without_ttl_bytes: int | None = None
     types: Mapping[str, int]
     """How many keys have each type, commonest first."""
+    margins: Margins | None = None
 
 
 Name = bytes
@@ -51,6 +81,7 @@ class Expiry:
     """None for the last group, which has no limit."""
     keys: int
     bytes: int | None
+    margins: Margins | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -61,6 +92,7 @@ class NodeLoad:
     slots: int
     keys: int
     bytes: int | None
+    margins: Margins | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -71,6 +103,7 @@ class SlotLoad:
     bytes: int | None
     tag: Name | None
     """The hash tag that made up most of the slot's heaviest page, if one did."""
+    margins: Margins | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -82,7 +115,7 @@ class KeyStats:
     """
 
     complete: bool
-    """Whether every slot of every database was read to its end. If not, figures may be low."""
+    """Whether every slot of every database was read to its end. A sample never is."""
     progress: float
     """An estimate of the share of the scan that is behind, from 0 to 1."""
     missing_slots: int
@@ -126,3 +159,11 @@ class KeyStats:
     """The part of `used_memory` that is not in keys. None unless every key was counted."""
     estimated_keys: int = 0
     """How many keys were too big to measure, so that their sizes come from a sample."""
+    sample: Sample | None = None
+    """Set if the figures are estimates. They and each row but a big key then have `margins`."""
+    margins: Margins | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether some keys had no chance to be counted or drawn, so that figures may be low."""
+        return not (self.sample.finished if self.sample else self.complete)
