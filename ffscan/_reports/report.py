@@ -207,7 +207,8 @@ def caveats(stats: KeyStats) -> Iterator[str]:
         yield (
             f"These are estimates (~) from {drawn}. Each margin (±) holds in at least "
             f"{sample.confidence:.0%} of samples. But a sample can miss a single huge key, "
-            f"or any kind of key of which there are fewer than {sample.unseen_keys:,}."
+            f"or any kind of key of which there are fewer than {sample.unseen_keys:,}, "
+            "and no margin covers their bytes."
         )
     if stats.is_partial and not stats.missing_slots:
         yield "These figures are partial."

@@ -186,11 +186,16 @@ def test_a_denied_draw_names_the_grant(new_server):
 def test_a_dead_primary_is_an_error_or_a_partial_sample(new_cluster):
     cluster = new_cluster("--cluster-require-full-coverage", "no", size=2)
     fill(cluster, 3000)
-    cluster.primaries[-1].process.kill()
-    cluster.primaries[-1].process.wait()
-    with pytest.raises(ffscan.Error, match="no primary answers"):
-        stats_of(cluster, sample=300, patience=0.1)
-    stats = stats_of(cluster, sample=300, patience=0.1, allow_non_covered_slots=True)
+
+    async def main():
+        async with ffscan.connect(cluster.url) as client:
+            cluster.primaries[-1].process.kill()
+            cluster.primaries[-1].process.wait()
+            with pytest.raises(ffscan.Error, match="no primary answers"):
+                await ffscan.key_stats(client, sample=300, patience=0.1)
+            return await ffscan.key_stats(client, sample=300, allow_non_covered_slots=True)
+
+    stats = trio.run(main)
     assert stats.is_partial
     assert stats.missing_slots > 5000
 
