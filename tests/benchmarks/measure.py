@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import multiprocessing
+import os
 import socket
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from tests.support.servers import everywhere, free_port, wait_until
 
@@ -51,6 +53,17 @@ def routes(cluster):
         with socket.create_connection(("127.0.0.1", fronts[0])) as connection:
             round_trip = statistics.median(ping(connection) for _ in range(200))
         yield f"{round_trip * 1000:.1f} ms", fronts[0]
+
+
+def cpu_seconds(pid):
+    """The CPU time of a process and of all its children, living or not."""
+    ticks = 0
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            fields = path.read_text().rpartition(")")[2].split()
+            if str(pid) in (path.parent.name, fields[1]):
+                ticks += sum(map(int, fields[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def server_cpu(cluster):

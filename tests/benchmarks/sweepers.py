@@ -5,10 +5,9 @@ import subprocess
 import sys
 import time
 
-from ffscan._demo.executions import FUTURE, Execution, storing
+from ffscan._demo.executions import Execution, storing
 from tests.benchmarks.measure import percentile
 from tests.benchmarks.scanners import PARTITIONS, TIMEOUTS, overdue, plant
-from tests.support.postgres import Postgres
 from tests.support.servers import Cluster, everywhere, now_ms
 
 COUNT = 4000
@@ -76,39 +75,6 @@ def trickle(cluster, processes, per_second, count):
 
 def lateness(stack):
     print(f"  500 a second: {describe(trickle(Cluster(stack), 1, 500, COUNT))}")
-
-
-def spread_deadlines(postgres, first, per_second):
-    """Give the suspensions evenly spaced deadlines, in random order. Returns them by execution."""
-    rows = postgres.run(
-        "WITH plan AS (SELECT execution_id AS id, %s + row_number() OVER (ORDER BY random()) "
-        "* %s AS due FROM ff_suspension_current) "
-        "UPDATE ff_suspension_current SET timeout_at_ms = due FROM plan "
-        "WHERE execution_id = id RETURNING id, due",
-        [first, 1000 // per_second],
-    )
-    return {row["id"]: row["due"] for row in rows}
-
-
-def lateness_on_postgres(stack):
-    postgres = Postgres(stack, durable=True)
-    for per_second, count in (500, COUNT), (50, 400):
-        postgres.reset()
-        postgres.plant(count, partitions=PARTITIONS)
-        # Filing takes seconds, over so many tables. A trial run shows how much notice to give.
-        started = now_ms()
-        spread_deadlines(postgres, FUTURE, per_second)
-        notice = 2 * (now_ms() - started) + 6000
-        with sweepers(postgres.url, 1):
-            first = now_ms() + notice
-            due = spread_deadlines(postgres, first, per_second)
-            assert now_ms() < first - 3000, "filing the deadlines took too long"
-            sleep_until(max(due.values()) + 200)
-            wait_until_none(lambda: postgres.value("SELECT count(*) FROM ff_suspension_current"))
-        events = postgres.run("SELECT execution_id, occurred_at_ms FROM ff_completion_event")
-        late = [row["occurred_at_ms"] - due[row["execution_id"]] for row in events]
-        assert len(late) == count
-        print(f"  {per_second} a second: {describe(late)}", flush=True)
 
 
 def script_calls(cluster):

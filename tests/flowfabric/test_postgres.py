@@ -9,9 +9,9 @@ import pytest
 
 import ffscan
 from ffscan._demo.executions import BEHAVIORS, FUTURE
-from ffscan._flowfabric.postgres import expiry
+from ffscan._flowfabric.postgres import expiry, sql
 from ffscan._io.postgres.session import Session
-from tests.support.postgres import PASSWORD, Postgres
+from tests.support.postgres import PASSWORD, TABLES, Postgres
 from tests.support.running import cli, reports_of, run, running, started, total
 from tests.support.servers import free_port, now_ms, wait_until
 
@@ -217,6 +217,43 @@ def test_an_idle_cycle_is_one_query_between_begin_and_commit(postgres, monkeypat
     monkeypatch.setattr(Session, "_query", lambda *args: queries.append(args) or real(*args))
     assert run(postgres, QUICK, cycles=3, on_report=lambda _: counts.append(len(queries))).clean
     assert counts[2] - counts[1] == counts[1] - counts[0] == 3
+
+
+def test_partitions_with_few_rows_share_their_read_and_their_transactions(postgres, monkeypatch):
+    postgres.plant(60, *BEHAVIORS, partitions=60)
+    queries, real = [], Session._query
+    monkeypatch.setattr(Session, "_query", lambda *args: queries.append(args[1]) or real(*args))
+    outcomes = run(postgres).outcomes
+    assert outcomes == dict.fromkeys(["failed", "cancelled", "expired", "resumed", "escalated"], 12)
+    assert sql.PAGE not in queries
+    assert postgres.value("SELECT count(DISTINCT xmin::text) FROM ff_completion_event") <= 10
+    at_home = f"{EVENTS} JOIN ff_exec_core USING (partition_key, execution_id)"
+    assert postgres.value(f"{at_home} WHERE outcome = public_state") == postgres.value(EVENTS) == 48
+
+
+def test_a_bad_row_holds_up_no_partition_that_shares_its_transaction(postgres):
+    refused, *_ = postgres.plant(10, partitions=10)
+    postgres.run(
+        f"ALTER TABLE ff_attempt ADD CONSTRAINT no CHECK (execution_id <> '{refused}') NOT VALID"
+    )
+    try:
+        report = run(postgres)[NAME]
+    finally:
+        postgres.run("ALTER TABLE ff_attempt DROP CONSTRAINT no")
+    assert (report.outcomes, postgres.value(EVENTS)) == ({"failed": 9, "error": 1}, 9)
+    assert [each.member.decode() for each in report.stuck] == [str(refused)]
+
+
+@pytest.mark.parametrize(("timeout", "ended"), [(1000, 4), (FUTURE, 3)])
+def test_an_id_that_two_partitions_have_is_two_executions(postgres, timeout, ended):
+    first, *_ = postgres.plant(3, partitions=3)
+    twin, other = postgres.plant(2, partitions=2, timeout=timeout)[::-1]
+    for table in TABLES:
+        postgres.run(f"UPDATE {table} SET execution_id = %s WHERE execution_id = %s", [first, twin])
+        postgres.run(f"DELETE FROM {table} WHERE execution_id = %s", [other])
+    assert run(postgres).outcomes == {"failed": ended}
+    terminal = "SELECT count(*) FROM ff_exec_core WHERE lifecycle_phase = 'terminal'"
+    assert postgres.value(terminal) == postgres.value(EVENTS) == ended
 
 
 def test_four_processes_draining_10_000_rows_write_one_event_each_over_few_connections(postgres):

@@ -8,7 +8,6 @@ its other scanners set to a year, so the database's CPU time is the sweeper's do
 """
 
 import contextlib
-import os
 import statistics
 import subprocess
 import sys
@@ -17,7 +16,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.benchmarks.measure import percentile
+from tests.benchmarks.measure import cpu_seconds, percentile
 from tests.real_flowfabric.engine import YEAR, BarePostgres, Engine, new_id
 from tests.real_flowfabric.workers import partition_of, worker_on
 from tests.support.running import started
@@ -38,17 +37,6 @@ QUIET = {
     **{f"FF_{name}_INTERVAL_MS": YEAR * 1000 for name in ("LEASE_EXPIRY", "DELAYED_PROMOTER")},
     "RUST_LOG": "warn,ff_server=info",
 }
-
-
-def cpu_seconds(pid):
-    """The CPU time of a process and of all its children, living or not."""
-    ticks = 0
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            fields = path.read_text().rpartition(")")[2].split()
-            if str(pid) in (path.parent.name, fields[1]):
-                ticks += sum(map(int, fields[11:15]))
-    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 class OnValkey:

@@ -1,9 +1,22 @@
-"""The statements. Each names its partition on every table, so that the planner prunes the rest."""
+"""The statements. Each names its partitions, so that the planner prunes the rest.
+
+Planning for a partition of a table costs more than the work on it. So a statement about given
+executions names one table, once, and is told what earlier ones have read.
+"""
 
 NOW = "(extract(epoch FROM statement_timestamp()) * 1000)::bigint"
 
+
+def _its(values: str, kind: str) -> str:
+    """The row's own item of a parameter that has one for each of `ids`."""
+    return f"(%({values})s::{kind}[])[array_position(%(ids)s, execution_id)]"
+
+
 _HERE = "partition_key = %(partition)s"
-_THESE = f"{_HERE} AND execution_id = ANY(%(ids)s)"
+_THESE = f"""
+    partition_key = ANY(%(partitions)s) AND execution_id = ANY(%(ids)s)
+    AND partition_key = {_its("homes", "int")}
+"""
 _MATCHES = """
     coalesce(
         (%(namespace)s::text IS NULL OR c.raw_fields ->> 'namespace' = %(namespace)s)
@@ -25,18 +38,23 @@ def _ours(core: str) -> str:
     """
 
 
+# It lists the rows of each partition that has few, which then needs no read of its own.
 # It reads the clock when it has its answer, since planning it takes longer than a deadline allows.
 OVERVIEW = f"""
     WITH near AS MATERIALIZED (
-        SELECT partition_key, timeout_at_ms, timeout_at_ms <= {NOW} AS due,
+        SELECT partition_key, execution_id, timeout_at_ms, timeout_at_ms <= {NOW} AS due,
             {_ours(_ITS_CORE)} AS ours
         FROM ff_suspension_current t WHERE timeout_at_ms <= {NOW} + %(horizon_ms)s
+    ), few AS (
+        SELECT partition_key FROM near WHERE ours GROUP BY 1 HAVING count(*) <= %(listed)s
     )
     SELECT (extract(epoch FROM clock_timestamp()) * 1000)::bigint, counts.*
     FROM (VALUES (1)) AS one LEFT JOIN (
         SELECT partition_key,
             count(*) FILTER (WHERE due AND ours), count(*) FILTER (WHERE due AND NOT ours),
-            count(*) FILTER (WHERE due), min(timeout_at_ms) FILTER (WHERE ours AND NOT due)
+            count(*) FILTER (WHERE due), min(timeout_at_ms) FILTER (WHERE ours AND NOT due),
+            string_agg(timeout_at_ms || ' ' || execution_id, ',')
+                FILTER (WHERE ours AND partition_key = ANY(ARRAY(TABLE few)))
         FROM near GROUP BY partition_key
     ) AS counts ON true
 """
@@ -52,32 +70,30 @@ PAGE = f"""
     LIMIT %(limit)s
 """
 
-
-def _lock(table: str, key: str, condition: str) -> str:
-    """Lock what can be had at once, and say of every row whether it was: locked is not absent."""
-    rows = f"FROM {table} t WHERE {_THESE} AND {condition}"
-    return f"""
-        WITH taken AS MATERIALIZED (SELECT {key} {rows} FOR UPDATE OF t SKIP LOCKED)
-        SELECT execution_id, {key} IN (SELECT {key} FROM taken) {rows}
-    """
-
-
-_CURRENT_ATTEMPT = f"t.attempt_index = (SELECT c.attempt_index {_ITS_CORE_HERE})"
-LOCK_SUSPENSIONS = _lock("ff_suspension_current", "execution_id", f"timeout_at_ms <= {NOW}")
-LOCK_CORES = _lock("ff_exec_core", "execution_id", "true")
-LOCK_ATTEMPTS = _lock("ff_attempt", "execution_id", _CURRENT_ATTEMPT)
-LOCK_WAITPOINTS = _lock("ff_waitpoint_pending", "waitpoint_id", "true")
-
-FACTS = f"""
-    SELECT execution_id, {NOW}, {_MATCHES}, c.lifecycle_phase, timeout_behavior,
-        jsonb_typeof(c.raw_fields) = 'object',
+SUSPENSIONS = f"""
+    SELECT execution_id, {NOW}, timeout_behavior,
         jsonb_typeof(member_map) = 'object'
             AND coalesce(jsonb_typeof(member_map -> '__timeout__'), 'array') = 'array'
-    FROM ff_suspension_current t LEFT JOIN LATERAL (
-        SELECT lifecycle_phase, raw_fields {_ITS_CORE_HERE} LIMIT 1
-    ) AS c ON true
-    WHERE {_THESE} AND timeout_at_ms <= {NOW}
+    FROM ff_suspension_current WHERE {_THESE} AND timeout_at_ms <= {NOW}
 """
+CORES = f"""
+    SELECT execution_id, {_MATCHES}, lifecycle_phase, jsonb_typeof(raw_fields) = 'object',
+        attempt_index, flow_id, raw_fields ->> 'namespace'
+    FROM ff_exec_core c WHERE {_THESE}
+"""
+_CURRENT_ATTEMPTS = f"{_THESE} AND attempt_index = {_its('attempts', 'int')}"
+ATTEMPTS = f"SELECT execution_id FROM ff_attempt WHERE {_CURRENT_ATTEMPTS}"
+LOCKING = " FOR UPDATE SKIP LOCKED"
+
+# An execution has any number of waitpoints. This locks what it can, and says whose it could not.
+_WAITPOINTS = f"FROM ff_waitpoint_pending WHERE {_THESE}"
+LOCK_WAITPOINTS = f"""
+    WITH taken AS MATERIALIZED (SELECT partition_key, waitpoint_id {_WAITPOINTS} {LOCKING})
+    SELECT execution_id {_WAITPOINTS} AND (partition_key, waitpoint_id) NOT IN (TABLE taken)
+"""
+
+# Whatever makes a shared transaction wait should soon be left to its own partition.
+IMPATIENT = "SET LOCAL lock_timeout = '100ms'; SET LOCAL statement_timeout = '1s'"
 
 CLEAN = [f"UPDATE ff_suspension_current SET timeout_at_ms = NULL WHERE {_THESE}"]
 
@@ -90,7 +106,7 @@ ESCALATE = [
     """,
 ]
 
-_DELETE_WAITPOINTS = f"DELETE FROM ff_waitpoint_pending WHERE {_THESE}"
+_DELETE_WAITPOINTS = f"DELETE {_WAITPOINTS}"
 
 RESUME = [
     # Workers read their signals from member_map, and drop one that has no id.
@@ -114,38 +130,34 @@ RESUME = [
     _DELETE_WAITPOINTS,
 ]
 
-_OUTCOME = """
-    FROM unnest(%(ids)s::uuid[], %(actions)s::text[], %(outcomes)s::text[])
-        AS v (id, action, outcome)
-"""
+_OUTCOME = _its("outcomes", "text")
 
 END = [
     f"""
     UPDATE ff_exec_core
     SET lifecycle_phase = 'terminal', ownership_state = 'unowned',
         eligibility_state = 'not_applicable', attempt_state = 'attempt_terminal',
-        public_state = v.outcome, terminal_at_ms = %(now_ms)s,
-        cancellation_reason = 'suspension_timeout_' || v.action,
+        public_state = {_OUTCOME}, terminal_at_ms = %(now_ms)s,
+        cancellation_reason = 'suspension_timeout_' || {_its("actions", "text")},
         raw_fields = raw_fields || '{{"last_failure_message": "suspension_timeout"}}'
-    {_OUTCOME}
-    WHERE {_THESE} AND execution_id = v.id
+    WHERE {_THESE}
     """,
     f"""
-    UPDATE ff_attempt t SET outcome = v.outcome, terminal_at_ms = %(now_ms)s
-    {_OUTCOME}
-    WHERE {_THESE} AND execution_id = v.id AND {_CURRENT_ATTEMPT}
+    UPDATE ff_attempt SET outcome = {_OUTCOME}, terminal_at_ms = %(now_ms)s
+    WHERE {_CURRENT_ATTEMPTS}
     """,
     f"DELETE FROM ff_suspension_current WHERE {_THESE}",
     _DELETE_WAITPOINTS,
 ]
 
 # With a flow id, the dependants of a resumed execution would read its event as a failure.
-ANNOUNCE = f"""
+ANNOUNCE = """
     INSERT INTO ff_completion_event
         (partition_key, execution_id, flow_id, outcome, namespace, instance_tag, occurred_at_ms)
-    SELECT partition_key, execution_id, CASE WHEN v.outcome <> 'resumable' THEN flow_id END,
-        v.outcome, raw_fields ->> 'namespace', %(tag)s::text || '=' || %(tag_value)s::text,
-        %(now_ms)s
-    {_OUTCOME}, ff_exec_core
-    WHERE {_THESE} AND execution_id = v.id
+    SELECT home, id, CASE WHEN outcome <> 'resumable' THEN flow END, outcome, namespace,
+        %(tag)s::text || '=' || %(tag_value)s::text, %(now_ms)s
+    FROM unnest(
+        %(homes)s::int[], %(ids)s::uuid[], %(flows)s::uuid[], %(outcomes)s::text[],
+        %(namespaces)s::text[]
+    ) AS v (home, id, flow, outcome, namespace)
 """
