@@ -6,7 +6,7 @@ If an index's members have that same digest, it holds nothing else and no core i
 """
 
 import contextlib
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 
 import attrs
 import trio
@@ -55,9 +55,9 @@ class AuditPosition:
     """Ids without a core that await a second look, with the indexes that they were seen in."""
 
 
-def _digest(ids: Iterable[bytes]) -> int:
+def _digest(ids: Collection[bytes]) -> int:
     """Equal for equal sets, however they are split into pages. Hashes have 64 random bits."""
-    return sum(map(hash, zip(ids, strict=True)))  # In a tuple, as the empty id hashes to 0.
+    return sum(map(hash, ids)) + len(ids)  # The count is for the empty id, which hashes to 0.
 
 
 def _compare_digests(

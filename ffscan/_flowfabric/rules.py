@@ -4,9 +4,11 @@ The rules are pure functions, and are stated only here: the repair script merely
 nothing has changed since they were applied.
 """
 
+import functools
 import math
+import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -62,6 +64,12 @@ FIELDS_FOR_PLACE = _FIELDS[: _FIELDS.index(b"priority")]
 FIELDS_FOR_SCORE = _FIELDS[: _FIELDS.index(b"namespace")]
 FIELDS_FOR_TENANT = _FIELDS[: _FIELDS.index(b"delay_until")]
 
+State = tuple[bytes | None, ...]
+"""The values of `FIELDS_FOR_PLACE`, which decide an execution's indexes."""
+state_of: Callable[[Sequence[bytes | None]], State] = operator.itemgetter(
+    *range(len(FIELDS_FOR_PLACE))
+)
+
 
 class Suspension(NamedTuple):
     """Fields of the hash of an execution's current suspension."""
@@ -90,10 +98,12 @@ class Wanted(NamedTuple):
 
 
 class Filing(NamedTuple):
-    """What is `Wanted` for executions that agree in `FIELDS_FOR_PLACE`. Each has its own score."""
+    """What is `Wanted` for executions of one `State`. Each has its own score."""
 
     where: bytes
-    score_of: Callable[[Core], float | None]
+    score_from: Callable[..., float | None]
+    fields: Sequence[str]
+    """The fields of the core whose values `score_from` takes."""
     exact: bool = True
 
 
@@ -120,48 +130,48 @@ def places(core: Core, suspension: Suspension) -> list[Wanted] | None:
     if core.lifecycle_phase == b"suspended":
         return _suspended_places(core, suspension)
     return [
-        Wanted(where, score_of(core), exact) for where, score_of, exact in filings(core)
+        Wanted(where, score_from(*(getattr(core, name) for name in fields)), exact)
+        for where, score_from, fields, exact in filings(state_of(core))
     ] or None
 
 
-def filings(core: Core) -> list[Filing]:
+@functools.lru_cache(maxsize=1024)
+def filings(state: State) -> Sequence[Filing]:
     """Where all executions in this state and lane belong, as far as their cores tell.
 
     It is empty for an unknown state, and for a suspended execution, whose suspension decides.
     """
+    core = Core(*state)
     kind = lane_kind(core)
     if kind is None or kind == b"suspended":
         return []
     index = lane_index(core.lane_id or DEFAULT_LANE, kind)
     match kind:
         case b"eligible":
-            return [Filing(index, _eligible_score)]
+            return [Filing(index, _eligible_score, ["created_at", "priority"])]
         case b"terminal":
-            return [Filing(index, lambda each: _number(each.completed_at))]
+            return [Filing(index, _number, ["completed_at"])]
         case b"delayed":
-            return [Filing(index, _delayed_until, exact=False)]
+            fields = ["delay_until", "blocking_reason", "blocking_detail", "last_transition_at"]
+            return [Filing(index, _delayed_until, fields, exact=False)]
         case b"active":
             # Renewing a lease moves its deadline entry, and not its lane entry.
-            entry = Filing(index, _lease_expiry, exact=False)
+            entry = Filing(index, _number, ["lease_expires_at"], exact=False)
             if core.ownership_state == b"lease_revoked":
                 return [entry]
-            return [entry, Filing(LEASE_EXPIRY, _lease_expiry)]
+            return [entry, Filing(LEASE_EXPIRY, _number, ["lease_expires_at"])]
         case b"blocked:dependencies":
-            return [Filing(index, lambda each: _number(each.created_at))]
-    return [Filing(index, lambda each: _number(each.last_transition_at))]
+            return [Filing(index, _number, ["created_at"])]
+    return [Filing(index, _number, ["last_transition_at"])]
 
 
-def _lease_expiry(core: Core) -> float | None:
-    return _number(core.lease_expires_at)
-
-
-def _eligible_score(core: Core) -> float | None:
+def _eligible_score(created_at: bytes | None, priority: bytes | None) -> float | None:
     """A higher priority sorts first, and within one priority the older execution."""
-    created = _number(core.created_at)
-    priority = _number(core.priority or b"0")
-    if created is None or priority is None:
+    created = _number(created_at)
+    rank = _number(priority or b"0")
+    if created is None or rank is None:
         return None
-    return created - min(max(priority, 0), _MAX_PRIORITY) * 10**12
+    return created - min(max(rank, 0), _MAX_PRIORITY) * 10**12
 
 
 def _suspended_places(core: Core, suspension: Suspension) -> list[Wanted] | None:
@@ -181,11 +191,13 @@ def _suspended_places(core: Core, suspension: Suspension) -> list[Wanted] | None
     return [Wanted(index, _NO_TIMEOUT, exact=not escalated)]
 
 
-def _delayed_until(core: Core) -> float | None:
-    if core.blocking_reason != b"waiting_for_resume_delay":
-        return _number(core.delay_until)
-    delay = re.match(rb"resume delay (\d+)ms", core.blocking_detail or b"")
-    since = _number(core.last_transition_at)
+def _delayed_until(
+    until: bytes | None, reason: bytes | None, detail: bytes | None, changed_at: bytes | None
+) -> float | None:
+    if reason != b"waiting_for_resume_delay":
+        return _number(until)
+    delay = re.match(rb"resume delay (\d+)ms", detail or b"")
+    since = _number(changed_at)
     if not delay or since is None:
         return None
     return since + float(delay[1])

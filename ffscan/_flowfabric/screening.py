@@ -5,8 +5,8 @@ looks wrong without being so. That is why nothing is reported from here.
 """
 
 import collections
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,13 +14,15 @@ import attrs
 from ffscan._errors import NodeError
 from ffscan._flowfabric import rules
 from ffscan._flowfabric.layout import ALL_EXECUTIONS, SUSPENSION_TIMEOUT, Command, Keys, lane_index
-from ffscan._flowfabric.rules import Core, Suspension
+from ffscan._flowfabric.rules import Core, State, Suspension
 from ffscan._flowfabric.tenancy import Tenant
 from ffscan._io.client import Client
 from ffscan._io.lookup import read_fields
 
 _NO_CORE = Core()
 _NO_SUSPENSION = Suspension()
+_LANE_FIELDS = "lane_id", "current_lane"
+_COLUMNS = {name: operator.itemgetter(place) for place, name in enumerate(Core._fields)}
 
 _Rows = dict[bytes, Sequence[bytes | None]]
 """By id, the first fields of its `Core`, as they were read. Many never need to become one."""
@@ -35,7 +37,7 @@ class CheckedPage:
     suspects: set[bytes]
     lanes: set[bytes]
     """The lanes that the cores name, those of other tenants included."""
-    verified: Mapping[bytes, Iterable[bytes]]
+    verified: Mapping[bytes, Collection[bytes]]
     """By index, the ids that are there and should be."""
     checked: int
     foreign: int
@@ -55,11 +57,11 @@ class QuickLook:
         fields = rules.FIELDS_FOR_SCORE if everyone else rules.FIELDS_FOR_TENANT
         rows = await self._read_rows(ids, fields)
         groups = _by_state(rows)
-        lanes = {lane for state in groups for lane in (state.lane_id, state.current_lane) if lane}
+        lanes = {lane for name in _LANE_FIELDS for lane in _column(name, groups) if lane}
         if not everyone:
             rows = await self._without_other_tenants(rows)
             groups = _by_state(rows)
-        checked = sum(len(groups[state]) for state in groups if state.lifecycle_phase is not None)
+        checked = sum(len(group) for (phase, *_), group in groups.items() if phase is not None)
         foreign = len(ids) - len(rows)
 
         wanted, others = _wanted_by_state(groups)
@@ -70,7 +72,7 @@ class QuickLook:
         return CheckedPage(
             suspects=suspects,
             lanes=lanes,
-            verified={index: members.keys() - suspects for index, members in wanted.items()},
+            verified={index: _without(members, suspects) for index, members in wanted.items()},
             checked=checked,
             foreign=foreign,
         )
@@ -175,16 +177,24 @@ def _as_cores(rows: _Rows) -> dict[bytes, Core]:
     return {id: Core(*row) for id, row in rows.items()}
 
 
-def _by_state(rows: _Rows) -> dict[Core, _Rows]:
+def _column(field: str, rows: Iterable[Sequence[bytes | None]]) -> Iterable[bytes | None]:
+    """The value of one field in each row."""
+    return map(_COLUMNS[field], rows)
+
+
+def _without(ids: Collection[bytes], suspects: set[bytes]) -> Collection[bytes]:
+    return set(ids) - suspects if suspects else ids
+
+
+def _by_state(rows: _Rows) -> dict[State, _Rows]:
     """Group the rows by the fields that decide their indexes. A page has few such groups."""
-    width = len(rules.FIELDS_FOR_PLACE)
-    groups = collections.defaultdict[tuple[bytes | None, ...], _Rows](dict)
+    groups = collections.defaultdict[State, _Rows](dict)
     for id, row in rows.items():
-        groups[tuple(row[:width])][id] = row
-    return {Core(*state): group for state, group in groups.items()}
+        groups[rules.state_of(row)][id] = row
+    return groups
 
 
-def _wanted_by_state(groups: Mapping[Core, _Rows]) -> tuple[_Wanted, dict[bytes, Core]]:
+def _wanted_by_state(groups: Mapping[State, _Rows]) -> tuple[_Wanted, dict[bytes, Core]]:
     """The entries that follow from the cores alone, and the cores from which none do."""
     wanted = _Wanted(dict)
     others: dict[bytes, Core] = {}
@@ -192,9 +202,9 @@ def _wanted_by_state(groups: Mapping[Core, _Rows]) -> tuple[_Wanted, dict[bytes,
         filings = rules.filings(state)
         if not filings:
             others |= _as_cores(group)
-        for where, score_of, exact in filings:
+        for where, score_from, fields, exact in filings:
             if exact:
-                scores = map(score_of, itertools.starmap(Core, group.values()))
+                scores = map(score_from, *[_column(name, group.values()) for name in fields])
                 wanted[where].update(zip(group, scores, strict=True))
             else:
                 wanted[where].update(dict.fromkeys(group))
