@@ -5,12 +5,12 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from ffscan._deadlines.sweep import Due, Entry, Sweep, seek
+from ffscan._deadlines.sweep import Due, Entry, Sweep, seek, sleep_before
 from ffscan._errors import ServerError
 from ffscan._io.batch import Replies
 from ffscan._io.client import Client
-from ffscan._io.connection import Command
-from ffscan._io.replies import parse_list, parse_score, parse_scored
+from ffscan._io.connection import Command, pack
+from ffscan._io.replies import parse_list, parse_score, parse_scored, parse_time
 from ffscan._text import printable
 from ffscan.state._replies import expect
 
@@ -49,7 +49,6 @@ class SortedSet:
         self.unit_ms = unit_ms
         self._client = client
         self._all_ours = all_ours
-        self._read_head = (b"ZRANGE", self.key, b"0", b"0", b"WITHSCORES")
 
     async def fetch(self, sweep: Sweep, limit: int) -> Due:
         """The sweep's next entries, as `Source.fetch` describes. It changes nothing."""
@@ -65,7 +64,7 @@ class SortedSet:
 
         Most cycles end here, so this reads one entry and builds next to nothing.
         """
-        replies = await self._client.batch([self._read_head, *also], key=self.key, clock=True)
+        replies = await self._client.batch([_head_of(self.key), *also], key=self.key, clock=True)
         head, *others = self._values(replies)
         scores, _ = parse_scored(head, replies.node)
         now_ms = replies.now_ms
@@ -180,3 +179,29 @@ class SortedSet:
             raise ServerError(
                 f"{printable(self.key)} is not a sorted set", code=error.code
             ) from None
+
+
+async def seconds_until_due(client: Client, keys: Sequence[bytes], unit_ms: int) -> list[float]:
+    """For each of these sorted sets of one node, the time until its first entry is due.
+
+    It is one round trip, and follows no redirect, so that no key waits for another. A set that
+    cannot be read gets 0, as does one with an entry that is due. An empty one gets infinity.
+    """
+    packed = b"".join(pack([("TIME",), *map(_head_of, keys)]))
+    time, *heads = await client.parts.router.send_packed(keys[0], packed, 1 + len(keys))
+    now_ms = parse_time(time)
+
+    def until_due(head: Any) -> float:
+        if isinstance(head, Exception):
+            return 0
+        scores, _ = parse_scored(head)
+        due_ms = scores[0] * unit_ms if scores else math.inf
+        if due_ms <= now_ms:
+            return 0
+        return sleep_before(due_ms, now_ms) if due_ms < math.inf else math.inf
+
+    return list(map(until_due, heads))
+
+
+def _head_of(key: bytes) -> Command:
+    return b"ZRANGE", key, b"0", b"0", b"WITHSCORES"

@@ -7,7 +7,7 @@ loses a race holds back, which lets the winner keep winning. A lone sweeper lose
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ffscan.deadlines import GONE, EntryResult, EntryStatus
+from ffscan.deadlines import GONE, Entry, EntryResult, EntryStatus
 
 MAX_WIDTH = 20
 _SHORTEST_PAUSE = 0.02
@@ -22,16 +22,6 @@ class Effort(NamedTuple):
     pause: float = 0.0
     """The most seconds that a batch waits, so that a rival can finish it first."""
 
-    @property
-    def stands_by(self) -> bool:
-        """Whether it loses so steadily that it looks only at its ticks, and not at deadlines."""
-        return self.pause == _LONGEST_PAUSE
-
-    @property
-    def is_unopposed(self) -> bool:
-        """Whether it has lost no race for a good while."""
-        return self.width == MAX_WIDTH
-
 
 def adjust(pace: Effort, results: Sequence[EntryResult]) -> Effort:
     """The pace after a batch with these results."""
@@ -42,6 +32,26 @@ def adjust(pace: Effort, results: Sequence[EntryResult]) -> Effort:
         return Effort(1, min(max(pace.pause * 2, _SHORTEST_PAUSE), _LONGEST_PAUSE))
     pause = pace.pause / 2
     return Effort(min(pace.width + 1, MAX_WIDTH), pause if pause >= _SHORTEST_PAUSE else 0.0)
+
+
+class Rivalry(NamedTuple):
+    """Whether one process meets the coming deadlines of one node, or leaves them to a rival."""
+
+    stands_by: bool = False
+    latest: Entry | None = None
+    """The latest entry that it has won or lost."""
+
+
+def contest(rivalry: Rivalry, entries: Sequence[Entry], results: Sequence[EntryResult]) -> Rivalry:
+    """Where a process stands after a batch.
+
+    It stands by if it has lost the latest entry that it tried. So rivals drop out at their
+    first loss, but never all of them: one has won the latest entry of all.
+    """
+    for entry, result in zip(entries, results, strict=True):
+        if result.status is EntryStatus.DONE and (rivalry.latest is None or entry > rivalry.latest):
+            rivalry = Rivalry(result == GONE, entry)
+    return rivalry
 
 
 def _is_lost(results: Sequence[EntryResult]) -> bool:

@@ -3,40 +3,51 @@
 import contextlib
 import functools
 import importlib.resources
-import random
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import attrs
-import trio
 
 from ffscan import _checks
+from ffscan._deadlines.sorted_set import seconds_until_due
 from ffscan._errors import ConfigError, NodeError
-from ffscan._flowfabric import expiry, pace, requirements
+from ffscan._flowfabric import expiry, requirements
 from ffscan._flowfabric.layout import (
     CONFIG_KEY,
     SUSPENSION_TIMEOUT,
     WHOLE,
     Keys,
+    Layout,
     default_partitions,
     find_layout,
 )
 from ffscan._flowfabric.postgres.index import SuspensionRows
 from ffscan._flowfabric.site import Site
 from ffscan._flowfabric.tenancy import Tenancy, tenant_of
+from ffscan._flowfabric.turns import Turns
 from ffscan._runner.context import ScanContext
 from ffscan._runner.site import Partitioning
-from ffscan._tasks import Throttle
-from ffscan.deadlines import GONE, Due, Entry, EntryResult, EntryStatus, SortedSet, Sweep, drain
+from ffscan.deadlines import GONE, Entry, EntryResult, EntryStatus, SortedSet, drain
 
 _SCRIPT = importlib.resources.files(__package__).joinpath("expire.lua").read_bytes()
 _BATCH = 50
-_FEW = 5
-"""A batch of no more than this is cheap enough to need no turn, unless there are rivals."""
 _ROWS = 200
 """The batch on PostgreSQL, where each costs a transaction."""
 _READS = 3
 """How often an execution is read again in one go, when it changes between read and write."""
+
+
+class _IndexLookout:
+    """The runner's `Lookout` on Redis and Valkey, where one read covers a node's indexes."""
+
+    def group_of(self, ctx: ScanContext) -> str | None:
+        return ctx.client.node_for(_index_key(ctx)) if ctx.backend == "redis" else None
+
+    async def quiet_for(self, group: Sequence[ScanContext]) -> list[float]:
+        return await seconds_until_due(group[0].client, list(map(_index_key, group)), unit_ms=1)
+
+    def puts_off(self, ctx: ScanContext) -> bool:
+        return ctx.backend == "redis" and _turns(ctx).puts_off(ctx)
 
 
 @attrs.frozen(kw_only=True)
@@ -70,6 +81,7 @@ class SuspensionTimeoutScanner(Tenancy):
     )
     name: str = _checks.field(_checks.text, "suspension_timeout")
 
+    _lookout: ClassVar[_IndexLookout] = _IndexLookout()
     runs_on_trio: ClassVar[bool] = True
     supports_dry_run: ClassVar[bool] = True
     quiet_outcomes: ClassVar[frozenset[str]] = frozenset(
@@ -111,7 +123,7 @@ class SuspensionTimeoutScanner(Tenancy):
         """Deal with what is due in one partition, going on from where a cancelled visit stopped."""
         if ctx.backend == "redis":
             action = ctx.shared(ctx.partition, functools.partial(_TimeOut, ctx, self))
-            await drain(ctx, action, action, batch=_BATCH, rate=self.rate)
+            await drain(ctx, action.index, action, batch=_BATCH, rate=self.rate)
         elif ctx.partition == WHOLE:
             await SuspensionRows(ctx, self, self.interval).check_bounds()
         else:
@@ -119,61 +131,32 @@ class SuspensionTimeoutScanner(Tenancy):
             await drain(ctx, rows, rows, batch=_ROWS, rate=self.rate)
 
 
-class _Turns:
-    """The turns that batches take on one node.
+def _index_key(ctx: ScanContext) -> bytes:
+    layout: Layout = ctx.layout
+    name = SUSPENSION_TIMEOUT
+    return ctx.shared((name, ctx.partition), lambda: layout.keys(ctx.partition).index(name))
 
-    They bound memory, keep each read close to its write, and leave room for rival sweepers.
-    """
 
-    def __init__(self) -> None:
-        self.pace = pace.Effort()
-        self._queue = Throttle(pace.MAX_WIDTH)
-        self._under_way = trio.CapacityLimiter(self.pace.width)
-
-    @contextlib.asynccontextmanager
-    async def take(self, entries: int) -> AsyncIterator[None]:
-        if self.pace.pause:
-            await trio.sleep(self.pace.pause * random.uniform(0.5, 1))
-        if entries <= _FEW and self.pace.is_unopposed:
-            yield
-        else:
-            async with self._queue.take(), self._under_way:
-                yield
-
-    def learn(self, results: Sequence[EntryResult]) -> None:
-        self.pace = pace.adjust(self.pace, results)
-        self._under_way.total_tokens = self.pace.width
+def _turns(ctx: ScanContext) -> Turns:
+    """Those of the node that holds the partition at present."""
+    return ctx.shared((Turns, ctx.client.node_for(_index_key(ctx))), Turns)
 
 
 class _TimeOut:
-    """Times out one partition's due suspensions: it reads each execution, and then writes.
-
-    It is both the source and the action of the deadline loop.
-    """
-
-    unit_ms = 1
+    """Times out one partition's due suspensions: it reads each execution, and then writes."""
 
     def __init__(self, ctx: ScanContext, scanner: SuspensionTimeoutScanner) -> None:
         self._ctx, self._client, self._via = ctx, ctx.client, scanner.via
         self._tenant = tenant_of(scanner)
         self._keys: Keys = ctx.layout.keys(ctx.partition)
-        self._key = self._keys.index(SUSPENSION_TIMEOUT)
-        self._index = SortedSet(ctx.client, self._key, unit_ms=1, all_ours=self._tenant.is_everyone)
-
-    async def fetch(self, sweep: Sweep, limit: int) -> Due:
-        due = await self._index.fetch(sweep, limit)
-        if due.next_due_ms is not None and self._turns().pace.stands_by:
-            return due._replace(next_due_ms=None)
-        return due
-
-    def _turns(self) -> _Turns:
-        return self._ctx.shared(self._client.node_for(self._key), _Turns)
+        self._key = _index_key(ctx)
+        self.index = SortedSet(ctx.client, self._key, unit_ms=1, all_ours=self._tenant.is_everyone)
 
     async def act(self, entries: Sequence[Entry]) -> list[EntryResult]:
-        turns = self._turns()
+        turns = _turns(self._ctx)
         async with turns.take(len(entries)):
             results = await self._act(entries)
-            turns.learn(results)
+            turns.learn(entries, results)
             fault = results[0].fault
             if fault and all(_is_outage(each.fault) for each in results):
                 raise fault  # So that the queue behind need not wait for this node too.
@@ -189,7 +172,7 @@ class _TimeOut:
         unsuccessful = EntryStatus.FAILED, EntryStatus.EARLY
         failed = [entry for entry in entries if results[entry.member].status in unsuccessful]
         with contextlib.suppress(NodeError):
-            for entry, filed in zip(failed, await self._index.still_filed(failed), strict=True):
+            for entry, filed in zip(failed, await self.index.still_filed(failed), strict=True):
                 if not filed:
                     results[entry.member] = GONE
         return list(results.values())

@@ -252,7 +252,8 @@ class ScanContext:
         into the next report. There is none after a visit that fails, or in a run's last cycle.
         """
         _check_seconds("seconds", seconds)
-        self._partition.wake_at = min(self._partition.wake_at, trio.current_time() + seconds)
+        alarm = self._partition.alarm
+        alarm.set(min(alarm.time, trio.current_time() + seconds))
 
     async def wait_for_partitions(self) -> None:
         """Wait until this shard's other partitions have ended this cycle's visit, well or badly.

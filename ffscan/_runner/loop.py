@@ -11,21 +11,14 @@ import trio
 from trio_util import periodic
 
 from ffscan._errors import AccessError, ConfigError, NoDataError, NodeError
-from ffscan._runner.context import ScanContext, Scanner
-from ffscan._runner.failures import as_failure
+from ffscan._runner.context import Scanner
 from ffscan._runner.hosting import Handlers
 from ffscan._runner.journal import Journal
 from ffscan._runner.results import Report, Summary, add_up, summarize
-from ffscan._runner.shared import (
-    Countdown,
-    CycleCache,
-    PartitionState,
-    ScannerState,
-    Tick,
-    UnreportedWork,
-)
+from ffscan._runner.shared import PartitionState, ScannerState, UnreportedWork
 from ffscan._runner.site import WHOLE, BaseSite, Partitioning
 from ffscan._runner.tasks import open_tasks
+from ffscan._runner.visits import Visits
 from ffscan._tasks import background, open_nursery
 from ffscan._text import log
 
@@ -33,8 +26,6 @@ _LOOK_AGAIN = 2.0
 """The most seconds between looks for a scanner's data, while there is none."""
 _SLOW_LOOK = 10.0
 """Seconds between reports while one such look goes on."""
-_LATE = 1.0
-"""Seconds after its time at which a tick counts as late."""
 _LAST_REPORT = 0.2
 """Seconds that `on_report` gets once the run is cancelled."""
 
@@ -82,29 +73,24 @@ async def _locate(run: RunSettings, scanner: Scanner) -> Partitioning:
 
 
 class _ScannerLoop:
-    """One scanner's ticks, visits and reports."""
+    """One scanner's ticks and reports."""
 
     def __init__(self, run: RunSettings, scanner: Scanner) -> None:
         self.total: Report | None = None
         """The reports so far added up, in a run with `cycles`."""
         self._run = run
         self._scanner = scanner
-        self._timeout = getattr(scanner, "timeout", None) or run.timeout
         self._quiet_outcomes = frozenset(getattr(scanner, "quiet_outcomes", None) or ())
         self._partitions: dict[int, PartitionState] = {}
         self._cycle = 0
-        self._cycle_cache = CycleCache()
-        self._next_tick = Tick()
-        self._busy = Countdown()
-        """The partitions that have not ended a visit since the latest tick."""
+        self._pending: set[int] = set()
+        """The partitions that are not through with the latest cycle. The visits update it."""
         self._uncovered: set[int] = set()
         """The partitions that must still be covered before a report can be complete."""
         self._unrepaired = 0
         self._unexamined = 0
         self._planned = 0
         """Steps in the reports since the last complete one. Their items stay in the backlog."""
-        self._closing: trio.Event | None = None
-        """While a cycle waits for its tasks, the event that is set when they have ended."""
 
     async def run(self) -> None:
         partitioning = await self._find_data()
@@ -132,30 +118,30 @@ class _ScannerLoop:
         self._uncovered = set(numbers)
 
         interval, cycles = self._scanner.interval, self._run.cycles
+        visits = Visits(
+            self._scanner,
+            state,
+            self._partitions,
+            timeout=getattr(self._scanner, "timeout", None) or self._run.timeout,
+            last_cycle=cycles,
+            on_progress=self._run.on_progress,
+        )
         async with background() as nursery, contextlib.aclosing(periodic(interval)) as ticks:
             nursery.start_soon(state.tasks.watch_for_stop)
-            for partition in self._partitions.values():
-                nursery.start_soon(self._keep_visiting, state, partition, self._next_tick)
+            visits.start(nursery)
             async for _ in ticks:
                 started = trio.current_time()
-                self._begin_cycle(state)
-                self._next_tick = Tick(late_at=started + interval + _LATE)
-                nursery.start_soon(self._next_tick.keep_time)
+                self._cycle += 1
+                visits.begin_cycle(self._cycle, nursery)
+                self._pending = visits.busy.left
                 with trio.move_on_after(math.inf if cycles else interval):
-                    await self._busy.done.wait()
+                    await visits.busy.done.wait()
                 if cycles:
-                    await self._wait_for_tasks(state)
+                    await visits.wait_for_tasks()
                 work, state.work = state.work, UnreportedWork()
                 await self._publish(self._report(state, work, started), work.covered)
                 if self._cycle == cycles:
                     break
-
-    async def _wait_for_tasks(self, state: ScannerState) -> None:
-        """Extra visits are held back meanwhile, or their tasks could keep the cycle open."""
-        self._closing = trio.Event()
-        await state.tasks.wait()
-        self._closing.set()
-        self._closing = None
 
     async def _report_the_rest(
         self, state: ScannerState, on_report: Callable[[Report], object] | None
@@ -225,77 +211,6 @@ class _ScannerLoop:
                 )
                 await self._publish(report, set())
 
-    def _begin_cycle(self, state: ScannerState) -> None:
-        if WHOLE not in self._busy.left:
-            state.awaited = Countdown(self._partitions.keys() - {WHOLE})
-        self._cycle += 1
-        state.tick = self._cycle
-        self._cycle_cache = CycleCache()
-        self._busy = Countdown(self._partitions)
-        self._next_tick.set()
-
-    async def _keep_visiting(
-        self, state: ScannerState, partition: PartitionState, tick: Tick
-    ) -> None:
-        """One partition's task. Its visits never overlap, so a long one misses ticks."""
-        ctx = ScanContext(state, partition)
-        while True:
-            await self._visit_until_tick(state, partition, ctx, tick)
-            if await self._visit(state, partition, ctx):
-                state.work.covered.add(partition.number)
-            tick = self._next_tick
-            self._busy.discard(partition.number)
-            state.awaited.discard(partition.number)
-            if self._run.on_progress:
-                total = len(self._partitions)
-                self._run.on_progress(total - len(self._busy.left), total)
-
-    async def _visit_until_tick(
-        self, state: ScannerState, partition: PartitionState, ctx: ScanContext, tick: Tick
-    ) -> None:
-        """Wait for the tick, and meanwhile make the extra visits that `wake_in` asks for."""
-        # After the last cycle there is no report for their work to go into.
-        while partition.wake_at < math.inf and self._cycle != self._run.cycles:
-            await tick.wait(until=partition.wake_at)
-            if self._closing is not None:
-                await self._closing.wait()
-            if tick.has_come:
-                return
-            await self._visit(state, partition, ctx)
-        await tick.wait()
-
-    async def _visit(
-        self, state: ScannerState, partition: PartitionState, ctx: ScanContext
-    ) -> bool:
-        """Visit a partition, and again while it times out with progress. False if it failed."""
-        partition.cycle = self._cycle
-        partition.cycle_cache = self._cycle_cache
-        partition.wake_at = math.inf
-        if partition.unread_since is None:
-            partition.unread_since = trio.current_time()
-        try:
-            while True:
-                before = partition.position
-                with partition.timeout.start(self._timeout):
-                    result = await self._scanner.scan_partition(ctx)
-                    if result is not None:
-                        ctx.record(result)
-                    partition.unread_since = None
-                    partition.is_silent = False
-                    return True
-                if partition.position == before:
-                    raise TimeoutError(
-                        f"no progress in {self._timeout:g} s, the timeout for a visit"
-                    )
-        except BaseException as error:
-            failure = as_failure(error)
-            state.work.errors[partition.number] = failure
-            partition.is_silent = isinstance(failure, NodeError | TimeoutError)
-            if partition.unread_since is None and partition.is_silent:
-                partition.unread_since = trio.current_time()
-            partition.wake_at = math.inf
-            return False
-
     def _report(self, state: ScannerState, work: UnreportedWork, started: float) -> Report:
         self._uncovered = (self._uncovered - work.covered) | work.errors.keys()
         complete = not self._uncovered
@@ -326,7 +241,7 @@ class _ScannerLoop:
             unrepaired=unrepaired,
             unexamined=unexamined,
             errors=work.errors,
-            pending=tuple(sorted(self._busy.left)),
+            pending=tuple(sorted(self._pending)),
             backlog=sum(each.count for each in backlogs),
             oldest_overdue=max(0.0, now - min(due, default=now)),
             stuck=tuple(item for each in backlogs for item in each.stuck),
@@ -347,7 +262,7 @@ class _ScannerLoop:
         for number, partition in self._partitions.items():
             if partition.unread_since is None:
                 continue
-            is_behind = number in self._busy.left or number in work.errors
+            is_behind = number in self._pending or number in work.errors
             if partition.is_silent or (state.has_backlog and is_behind):
                 unread[number] = partition.unread_since
         return unread

@@ -58,37 +58,31 @@ class Countdown:
             self.done.set()
 
 
-class Tick:
-    """The coming tick, which all of a scanner's partitions wait for.
+class Alarm:
+    """What wakes a partition's task: the call to a cycle's visit, or the time for an extra one."""
 
-    Most of them ask to be woken at a time that lies far beyond it. Those share one timer, which
-    runs out at `late_at`, and set their own only if the tick has not come by then.
-    """
+    def __init__(self) -> None:
+        self.is_called = False
+        self.time = math.inf
+        """When the scanner has asked for an extra visit, on Trio's clock."""
+        self._sleeper = trio.lowlevel.ParkingLot()
+        self._sleep = trio.CancelScope()
 
-    def __init__(self, late_at: float = math.inf) -> None:
-        self.has_come = False
-        self._late_at = late_at
-        self._come = trio.Event()
-        self._come_or_late = trio.Event()
+    def call(self) -> None:
+        self.is_called = True
+        self._sleeper.unpark()
 
-    def set(self) -> None:
-        self.has_come = True
-        self._come.set()
-        self._come_or_late.set()
+    def set(self, time: float) -> None:
+        """Move the time, also while the task sleeps."""
+        self.time = time
+        if self._sleeper:
+            self._sleep.deadline = time
 
-    async def keep_time(self) -> None:
-        """The shared timer. A task must run this if `late_at` was given."""
-        with trio.move_on_at(self._late_at):
-            await self._come.wait()
-        self._come_or_late.set()
-
-    async def wait(self, until: float = math.inf) -> None:
-        """Wait for the tick, but not beyond `until`. If it has come, this is no checkpoint."""
-        if until >= self._late_at and not self.has_come:
-            await self._come_or_late.wait()
-        if not self.has_come:
-            with trio.move_on_at(until):
-                await self._come.wait()
+    async def wait(self) -> None:
+        """Wait for the call or the time. If the call has come, this is no checkpoint."""
+        if not self.is_called:
+            with trio.move_on_at(self.time) as self._sleep:
+                await self._sleeper.park()
 
 
 @attrs.define
@@ -164,5 +158,6 @@ class PartitionState:
     is_silent: bool = False
     """Whether its latest visit failed for lack of an answer."""
     timeout: VisitTimeout = attrs.field(factory=VisitTimeout)
-    wake_at: float = math.inf
-    """When the scanner has asked for an extra visit, on Trio's clock."""
+    alarm: Alarm = attrs.field(factory=Alarm)
+    is_at_rest: bool = False
+    """Whether its latest visit has ended well, and left neither a position nor a backlog."""

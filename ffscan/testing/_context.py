@@ -64,7 +64,8 @@ class RecordingContext(ScanContext):
     @property
     def wake_at(self) -> float | None:
         """The earliest time that `wake_in` has asked for, on Trio's clock, or None."""
-        return None if self._partition.wake_at == math.inf else self._partition.wake_at
+        time = self._partition.alarm.time
+        return None if time == math.inf else time
 
     async def _finish(self) -> None:
         """Wait for the tasks, and raise the error of one that failed."""

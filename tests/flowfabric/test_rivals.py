@@ -5,11 +5,13 @@ import functools
 import trio
 
 import ffscan
-from ffscan._demo.executions import FUTURE, PAST, Execution, config_hash, storing
-from ffscan._flowfabric import expiry, suspensions
-from ffscan._flowfabric.pace import MAX_WIDTH, Effort, adjust
-from ffscan.deadlines import GONE, EntryResult
-from tests.support.running import run
+from ffscan._demo.executions import PAST, Execution, config_hash, storing
+from ffscan._flowfabric import expiry
+from ffscan._flowfabric.pace import MAX_WIDTH, Effort, Rivalry, adjust, contest
+from ffscan._flowfabric.turns import Turns
+from ffscan.deadlines import GONE, Entry, EntryResult
+from tests.support.running import run, running
+from tests.support.servers import now_ms, wait_until
 
 WON, LOST = [EntryResult("failed")], [GONE]
 
@@ -34,20 +36,64 @@ def test_a_steady_loser_sends_one_batch_at_a_time_and_waits_a_fifth_of_a_second(
     assert after(*[WON] * 30, *[LOST] * 30) == Effort(1, 0.2)
 
 
-def test_only_a_steady_loser_stands_by_and_one_win_ends_that():
-    histories = [LOST] * 4, [LOST] * 5, [*[LOST] * 30, WON]
-    assert [after(*each).stands_by for each in histories] == [False, True, False]
+def stands_by(*races):
+    """After these races, each of which is a deadline and its result."""
+    rivalry = Rivalry()
+    for score, results in races:
+        rivalry = contest(rivalry, [Entry(score, b"id")], results)
+    return rivalry.stands_by
 
 
-def test_a_sweeper_that_stands_by_sleeps_through_deadlines(server, monkeypatch):
-    server.pipe([config_hash(1), *storing([Execution(0, timeout_at=FUTURE)])])
-    wakes, scanner = [], ffscan.SuspensionTimeoutScanner()
-    monkeypatch.setattr(ffscan.ScanContext, "wake_in", lambda ctx, seconds: wakes.append(seconds))
-    run(server, scanner)
-    assert len(wakes) == 1
-    monkeypatch.setattr(Effort, "stands_by", True)
-    run(server, scanner)
-    assert len(wakes) == 1
+def test_a_sweeper_stands_by_from_its_first_loss_until_it_wins_a_later_deadline():
+    assert not stands_by()
+    assert stands_by((1, WON), (2, LOST))
+    assert not stands_by((1, LOST), (2, WON))
+
+
+def test_of_two_that_each_win_one_race_just_one_stands_by_whatever_the_order_of_the_replies():
+    for order in list, reversed:
+        assert stands_by(*order([(1, WON), (2, LOST)]))
+        assert not stands_by(*order([(1, LOST), (2, WON)]))
+
+
+def test_an_entry_that_stays_in_its_index_decides_nothing():
+    assert stands_by((1, LOST), (2, [expiry.FOREIGN]))
+    assert not stands_by((1, WON), (2, [expiry.STALE]))
+
+
+class Partition:
+    def __init__(self):
+        self.wakes = []
+        self.wake_in = self.wakes.append
+
+
+async def test_one_that_stands_by_checks_deadlines_one_by_one_and_catches_up_once_it_wins():
+    turns, partitions = Turns(), [Partition() for _ in range(3)]
+    first, second, third = partitions
+    assert not turns.puts_off(first)
+    turns.learn([Entry(1, b"id")], LOST)
+    assert all(turns.puts_off(each) for each in partitions)
+    assert (set(first.wakes), second.wakes, third.wakes) == ({0.1}, [], [])
+    assert not turns.puts_off(first)
+    assert (second.wakes, third.wakes) == ([0.1], [])
+    turns.learn([Entry(2, b"id")], WON)
+    assert (second.wakes, third.wakes) == ([0.1, 0], [0])
+
+
+def test_a_sweeper_whose_rival_has_stopped_takes_over_without_a_tick(server, monkeypatch):
+    lost, real_read = Execution(0, timeout_at=PAST), expiry.pre_read
+    later = [Execution(n, timeout_at=now_ms() + 700) for n in range(4)]
+    server.pipe([config_hash(4), *storing([lost, *later])])
+
+    def pre_read(*arguments):
+        server.call("ZREM", lost.index("suspension_timeout"), lost.id)
+        return real_read(*arguments)
+
+    monkeypatch.setattr(expiry, "pre_read", pre_read)
+    sizes = [("ZCARD", it.index("suspension_timeout")) for it in later]
+    with running(server, ffscan.SuspensionTimeoutScanner(interval=3600)):
+        wait_until(lambda: not any(server.pipe(sizes)), "all timeouts")
+    assert all(server.call("HGET", it.key("core"), "completed_at") for it in later)
 
 
 def test_the_pause_ends_soon_after_the_rival_has():
@@ -59,11 +105,11 @@ def test_a_fault_lets_the_whole_queue_find_out_about_the_node():
 
 
 async def test_a_loser_waits_before_its_next_batch_and_a_winner_does_not(autojump_clock):
-    turns, times = suspensions._Turns(), []
-    for results in WON, LOST, LOST:
+    turns, times = Turns(), []
+    for score, results in enumerate([WON, LOST, LOST]):
         async with turns.take(1):
             times.append(trio.current_time())
-            turns.learn(results)
+            turns.learn([Entry(score, b"id")], results)
     assert times[0] == times[1] < times[2]
 
 

@@ -1,0 +1,75 @@
+"""When one process works on one node: the turns of its batches, and standing by for a rival."""
+
+import contextlib
+import random
+from collections.abc import AsyncIterator, Sequence
+
+import trio
+
+from ffscan._flowfabric import pace
+from ffscan._runner.context import ScanContext
+from ffscan._tasks import Throttle
+from ffscan.deadlines import Entry, EntryResult
+
+_FEW = 5
+"""A batch of no more than this is cheap enough to need no turn."""
+_SPOT_CHECK = 0.1
+"""Seconds between the extra visits of a process that stands by."""
+
+
+class Turns:
+    """The turns that batches take on one node.
+
+    They bound memory, keep each read close to its write, and leave room for rival sweepers.
+    """
+
+    def __init__(self) -> None:
+        self._pace = pace.Effort()
+        self._rivalry = pace.Rivalry()
+        self._queue = Throttle(pace.MAX_WIDTH)
+        self._under_way = trio.CapacityLimiter(self._pace.width)
+        self._pausing = trio.lowlevel.ParkingLot()
+        self._put_off: dict[ScanContext, None] = {}
+        """The partitions whose deadlines were left to a rival, the earliest first."""
+
+    @contextlib.asynccontextmanager
+    async def take(self, entries: int) -> AsyncIterator[None]:
+        """Wait until a batch of so many entries may begin."""
+        pause = self._pace.pause * random.uniform(0.5, 1)
+        if entries <= _FEW:
+            if self._rivalry.stands_by:
+                with trio.move_on_after(pause):
+                    await self._pausing.park()
+            yield
+            return
+        if pause:
+            await trio.sleep(pause)
+        async with self._queue.take(), self._under_way:
+            yield
+
+    def learn(self, entries: Sequence[Entry], results: Sequence[EntryResult]) -> None:
+        """Take in how a batch went. On taking the lead, catch up with all that was put off."""
+        self._pace = pace.adjust(self._pace, results)
+        self._under_way.total_tokens = self._pace.width
+        self._rivalry = pace.contest(self._rivalry, entries, results)
+        if not self._rivalry.stands_by:
+            self._pausing.unpark_all()
+            for ctx in self._put_off:
+                ctx.wake_in(0)
+            self._put_off.clear()
+
+    def puts_off(self, ctx: ScanContext) -> bool:
+        """Whether to leave this partition's deadline to a rival.
+
+        Those that are put off are visited one by one, which shows when the rival has stopped.
+        """
+        if not self._rivalry.stands_by:
+            return False
+        is_next = ctx is next(iter(self._put_off), None)
+        if is_next:
+            del self._put_off[ctx]
+        else:
+            self._put_off[ctx] = None
+        if self._put_off:
+            next(iter(self._put_off)).wake_in(_SPOT_CHECK)
+        return not is_next
