@@ -13,8 +13,8 @@ from ffscan.deadlines import Entry, EntryResult
 
 _FEW = 5
 """A batch of no more than this is cheap enough to need no turn."""
-_SPOT_CHECK = 0.1
-"""Seconds between the extra visits of a process that stands by."""
+_FIRST_GAP, _LONGEST_GAP = 0.1, 0.5
+"""Seconds between the extra visits of a process that stands by. Each gap is twice the last."""
 
 
 class Turns:
@@ -31,6 +31,7 @@ class Turns:
         self._pausing = trio.lowlevel.ParkingLot()
         self._put_off: dict[ScanContext, None] = {}
         """The partitions whose deadlines were left to a rival, the earliest first."""
+        self._gap = _FIRST_GAP
 
     @contextlib.asynccontextmanager
     async def take(self, entries: int) -> AsyncIterator[None]:
@@ -57,6 +58,7 @@ class Turns:
             for ctx in self._put_off:
                 ctx.wake_in(0)
             self._put_off.clear()
+            self._gap = _FIRST_GAP
 
     def puts_off(self, ctx: ScanContext) -> bool:
         """Whether to leave this partition's deadline to a rival.
@@ -68,8 +70,9 @@ class Turns:
         is_next = ctx is next(iter(self._put_off), None)
         if is_next:
             del self._put_off[ctx]
+            self._gap = min(2 * self._gap, _LONGEST_GAP)
         else:
             self._put_off[ctx] = None
         if self._put_off:
-            next(iter(self._put_off)).wake_in(_SPOT_CHECK)
+            next(iter(self._put_off)).wake_in(self._gap)
         return not is_next

@@ -75,9 +75,11 @@ async def test_one_that_stands_by_checks_deadlines_one_by_one_and_catches_up_onc
     assert all(turns.puts_off(each) for each in partitions)
     assert (set(first.wakes), second.wakes, third.wakes) == ({0.1}, [], [])
     assert not turns.puts_off(first)
-    assert (second.wakes, third.wakes) == ([0.1], [])
+    assert (second.wakes, third.wakes) == ([0.2], [])
     turns.learn([Entry(2, b"id")], WON)
-    assert (second.wakes, third.wakes) == ([0.1, 0], [0])
+    assert (second.wakes, third.wakes) == ([0.2, 0], [0])
+    turns.learn([Entry(3, b"id")], LOST)
+    assert (turns.puts_off(third), third.wakes) == (True, [0, 0.1])
 
 
 def test_a_sweeper_whose_rival_has_stopped_takes_over_without_a_tick(server, monkeypatch):
