@@ -12,9 +12,9 @@ from ffscan._errors import NodeError, ServerError
 from ffscan._flowfabric.postgres.expiry import Homes
 from ffscan.deadlines import EntryResult
 
-_GAP = 0.03
+_GAP = 0.06
 """Seconds from one transaction to the next, unless that fills up. The first waits for none."""
-_FULL = 20
+_FULL = 15
 """Rows. PostgreSQL looks for every row in every partition named, so more would cost more each."""
 
 
