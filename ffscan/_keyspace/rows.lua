@@ -11,8 +11,9 @@ local function each_row(options, width, handle)
     return { handle(unpack(ARGV, options + 1)) }
   end
   local replies, count = {}, 0
-  for at = options + 1, #ARGV, width do
-    local ok, reply = pcall(handle, unpack(ARGV, at, at + width - 1))
+  local pcall, unpack, words = pcall, unpack, ARGV -- Locals are quicker to reach.
+  for at = options + 1, #words, width do
+    local ok, reply = pcall(handle, unpack(words, at, at + width - 1))
     count = count + 1
     replies[count] = ok and reply or ALONE
   end

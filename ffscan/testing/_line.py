@@ -127,9 +127,10 @@ class SimulatedLine:
             raise not_modelled(name, b"on a replica")
         twin, key_named = TWINS[digest], functools.partial(Key, self._world, self.server)
         keys, arguments = list(map(key_named, arguments[: int(count)])), arguments[int(count) :]
+        width = twin.width or int(arguments[twin.options - 1])
 
         def handle(at: int) -> Any:
-            key, rest = key_named(arguments[at]), arguments[at + 1 : at + twin.width]
+            key, rest = key_named(arguments[at]), arguments[at + 1 : at + width]
             own = list(map(key_named, arguments[at : at + twin.keys]))
             call = _Call(name, lambda: twin.handle(key, arguments[: twin.options], *rest), own)
             try:
@@ -143,7 +144,7 @@ class SimulatedLine:
             if name == b"EVALSHA" and not self.server.has_script:
                 raise Refusal("NOSCRIPT No matching script.")
             self.server.has_script = True
-            return list(map(handle, range(twin.options, len(arguments), twin.width)))
+            return list(map(handle, range(twin.options, len(arguments), width)))
 
         return _Call(name, run, keys)
 

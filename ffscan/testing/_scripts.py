@@ -28,8 +28,9 @@ def _dump(value: Value) -> tuple[int, bytes]:
     return round((value.expires_at or 0) * 1000), marshal.dumps((value.type, value.content), 2)
 
 
-def _change(key: Key, options: list[bytes], life: bytes, no_ttl: bytes, saved: bytes) -> Any:
-    type, larger_than, least, most, stream, max_size, room = options
+def _change(key: Key, options: list[bytes], *row: bytes) -> Any:
+    type, larger_than, least, most, stream, max_size, room, *usual, _ = options
+    life, no_ttl, saved = *row, *(*usual, b"")[len(row) :]
     value, ttl = key.peek(), COMMANDS[b"PTTL"](key)
     if value is None or (life != b"0" and 0 <= ttl <= int(life)):
         return Outcome.ALREADY_SO.value
@@ -114,7 +115,8 @@ def _put_back(index: Key, entry: JournalEntry) -> None:
 class Twin(NamedTuple):
     options: int
     """How many words of ARGV come before the rows."""
-    width: int
+    width: int | None
+    """How many words a row has. None if the last option tells."""
     handle: Callable[..., Any]
     """Takes a row's key, the options, and the rest of the row."""
     keys: int = 1
@@ -122,7 +124,7 @@ class Twin(NamedTuple):
 
 
 TWINS = {
-    CHANGE.digest: Twin(7, 4, _change),
+    CHANGE.digest: Twin(10, None, _change),
     RESTORE.digest: Twin(2, 3, _restore),
     journal.SCRIPT.digest: Twin(1, 5, _move_members, keys=2),
 }

@@ -3,6 +3,8 @@
 import functools
 import itertools
 import os
+import re
+import statistics
 import subprocess
 import time
 
@@ -36,9 +38,9 @@ def with_redis_py(port, *, no_ttl):
     return deleted / KEYS, setup
 
 
-def with_ffscan(port, *flags):
+def with_ffscan(port, *flags, verb="delete"):
     """The whole command, from its start to its exit."""
-    line = command("delete", f"redis://127.0.0.1:{port}", "--match", "key:*", "--yes", *flags)
+    line = command(verb, f"redis://127.0.0.1:{port}", "--match", "key:*", "--yes", *flags)
     subprocess.run(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
     return 1
 
@@ -84,6 +86,33 @@ def compare(stack, *, no_ttl):
         if route == "loopback":
             refill()
             as_a_neighbour(cluster, contenders["ffscan delete"])
+            if no_ttl:
+                against_a_delete_by_name(cluster, port)
+
+
+def against_a_delete_by_name(cluster, port):
+    """How many times as long the writes take that check each key in a script."""
+    contenders = {
+        "delete": functools.partial(with_ffscan, port),
+        "delete --no-ttl": functools.partial(with_ffscan, port, "--no-ttl"),
+        "expire": functools.partial(with_ffscan, port, "--ttl", "1h", verb="expire"),
+    }
+
+    def refill():
+        everywhere(cluster, "FLUSHALL")
+        populate(cluster, 0, KEYS)
+
+    def check(_share):
+        """Either no key is left, or all are and each has a TTL."""
+        infos = str(everywhere(cluster, "INFO", "keyspace"))
+        counts = re.findall(r"keys=(\d+),expires=(\d+)", infos)
+        assert [sum(map(int, column)) for column in zip(*counts, strict=True)] in ([], [KEYS] * 2)
+
+    times = race(contenders, rounds=5, prepare=refill, check=check, cpu=lambda: server_cpu(cluster))
+    for name in "delete --no-ttl", "expire":
+        ratios = [own / plain for own, plain in zip(times[name], times["delete"], strict=True)]
+        middle, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"  -> {name} takes {middle:.2f} times as long as delete  ({spread})", flush=True)
 
 
 def memory(stack):

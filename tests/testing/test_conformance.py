@@ -59,7 +59,7 @@ def contents(both, node, slot=SLOT):
 
 def change(key, life=0, type="", no_ttl="", idle_for=None, larger_than="", most=999, stream=""):
     options = type, larger_than, idle_for or "", most, stream, "", ""
-    return "EVAL", CHANGE.source, 1, key, *options, key, life, no_ttl, ""
+    return "EVAL", CHANGE.source, 1, key, *options, life, no_ttl, 1, key
 
 
 DATA = {

@@ -8,8 +8,11 @@
 -- ARGV[5]  the replication stream of the primary that has vouched for the idle times
 -- ARGV[6]  with a backup, the bytes of the largest key to dump
 -- ARGV[7]  to dump the keys and change none, the bytes that this call may dump
+-- ARGV[8]  the life, and
+-- ARGV[9]  the condition on TTLs, for rows that end before their own
+-- ARGV[10] how many words a row has
 --
--- Then comes a row for each key:
+-- Then comes a row for each key, with the first so many of these:
 --   its name
 --   its new life in milliseconds, or 0 to delete it
 --   'key' if it must have no TTL, or 'field NAME' if a hash must also have that field without one
@@ -21,11 +24,17 @@
 local kind, stream = ARGV[1], ARGV[5]
 local larger_than, idle_for, longest_idle = tonumber(ARGV[2]), tonumber(ARGV[3]), tonumber(ARGV[4])
 local max_size, room = tonumber(ARGV[6]), tonumber(ARGV[7])
+local usual_life, usual_no_ttl, width = ARGV[8], ARGV[9], tonumber(ARGV[10])
 local ALREADY_SO, UNFIT, DIFFERENT, TOO_LARGE, LATER = 0, -1, -2, -3, -4
 local SHARED = 2147483647 -- A small integer that keys share has no idle time of its own.
 
 local is_vouched_for = idle_for
   and string.find(call('INFO', 'replication'), 'master_replid:' .. stream, 1, true)
+
+-- From Redis 7.0 on, PEXPIRE can compare the TTLs itself, which is enough if nothing else is asked.
+local can_leave_to_server = redis.REDIS_VERSION_NUM
+  and kind == ''
+  and not (larger_than or idle_for or max_size)
 
 local function is_idle(key)
   local idle = call('OBJECT', 'IDLETIME', key)
@@ -57,9 +66,12 @@ local function is_as_saved(key, ttl, saved)
     and redis.sha1hex(struct.pack('>d', expiry_of(key, ttl)) .. call('DUMP', key)) == saved
 end
 
-return each_row(7, 4, function(key, life, no_ttl, saved)
+return each_row(10, width, function(key, life, no_ttl, saved)
+  life, no_ttl = life or usual_life, no_ttl or usual_no_ttl
   if room and room < 0 then
     return LATER
+  elseif can_leave_to_server and life ~= '0' and no_ttl == '' then
+    return call('PEXPIRE', key, life, 'LT')
   end
   local ttl = call('PTTL', key)
   if ttl == -2 or (life ~= '0' and ttl >= 0 and ttl <= tonumber(life)) then

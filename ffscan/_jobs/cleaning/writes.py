@@ -44,6 +44,7 @@ def _seconds_from(low: float) -> _checks.Check:
 class Delete:
     """Remove the key."""
 
+    jitter: ClassVar[float] = 0
     verb: ClassVar[str] = "delete"
     past: ClassVar[str] = "deleted"
     kind: ClassVar[RecordKind] = RecordKind.DELETED
@@ -143,6 +144,8 @@ class Sender:
         self, options: Command, rows: list[Row], to_one_node: bool, alone: Command | None = None
     ) -> list[Any]:
         turn = turn_to_measure(self.client, rows[0][0])
+        usual = self.write.life_ms(rows[0][0]), self._no_ttl, len(rows[0])
+        options, alone = (*options, *usual), (*(alone or options), *usual)
         async with turn if self.where.larger_than else contextlib.nullcontext():
             return await CHANGE.run(
                 self.client, options, rows, to_one_node=to_one_node, options_alone=alone
@@ -170,11 +173,20 @@ class Sender:
         )
 
     def _rows(self, keys: list[bytes], last: Mapping[bytes, str]) -> list[Row]:
+        """Each word costs both sides time, so rows end where the rest would be alike in all."""
         life_ms, fields = self.write.life_ms, self.terms.lasting_fields
         if fields is not None:
             return [(k, life_ms(k), b"field " + fields.get(k, b""), last.get(k, b"")) for k in keys]
-        no_ttl = b"key" if self.where.no_ttl else b""
-        return [(key, b"%d" % life_ms(key), no_ttl, last.get(key, b"")) for key in keys]
+        if last:
+            no_ttl = self._no_ttl
+            return [(key, b"%d" % life_ms(key), no_ttl, last.get(key, b"")) for key in keys]
+        if self.write.jitter:
+            return [(key, b"%d" % life_ms(key)) for key in keys]
+        return list(zip(keys))
+
+    @property
+    def _no_ttl(self) -> bytes:
+        return b"key" if self.where.no_ttl else b""
 
     async def _unlink_together(self, keys: list[bytes]) -> list[Any]:
         """Keys that turn out to lie elsewhere are routed afterwards."""
