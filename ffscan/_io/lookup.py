@@ -5,6 +5,7 @@ goes out as one buffer. Only a key that meets an error is routed on its own.
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,8 +24,11 @@ from ffscan.state._replies import has_errors
 KEY = b""
 """Stands for the key in a question."""
 
-_COMMANDS_PER_FLUSH = 3000
-"""So many cheap reads take a server a millisecond or two."""
+_COMMANDS_PER_FLUSH = 12_000
+"""So many cheap reads keep a server busy for the 10 ms in which the client handles a page.
+
+It takes them in 16 KB at a time, and serves its other clients in between.
+"""
 _LOST_REPLIES = 5
 """How often a question is asked again because its reply was lost."""
 _EMPTY_WORD = b"$0\r\n\r\n"
@@ -80,13 +84,10 @@ def _length_line(length: int) -> bytes:
 
 def _pack_for_each(keys: Sequence[bytes], forms: list[tuple[bytes, bytes]]) -> bytes:
     """The first command for all keys, then the second, and so on. No Python runs for each key."""
-    parts = [b""] * (3 * len(keys))
-    parts[0::3] = map(_length_line, map(len, keys))
-    parts[1::3] = keys
+    words = list(map(operator.add, map(_length_line, map(len, keys)), keys))
     packed = []
     for head, tail in forms:
-        parts[2::3] = [b"\r\n" + tail + head] * (len(keys) - 1) + [b"\r\n" + tail]
-        packed += [head, b"".join(parts)]
+        packed += [head, (b"\r\n" + tail + head).join(words), b"\r\n", tail]
     return b"".join(packed)
 
 

@@ -28,8 +28,8 @@ from ffscan._text import log, plural
 from ffscan.state import ScanState, SlotSet, Topology, key_slot, review, seemed_gone, take_up
 from ffscan.state._work import Repeats, give_up, merely_unanswered, placed
 
-_PAGES_AHEAD = 4
-"""How many pages wait for the job, so that several nodes answer at once."""
+_PAGES_AHEAD = 8
+"""How many pages wait for the job. Four in a row are of one node, and several nodes should work."""
 _MAX_REMEMBERED = 50_000
 
 

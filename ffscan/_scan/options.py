@@ -14,7 +14,7 @@ _NODES_PER_COUNT = 100
 """The witness grows with the cluster, so the default page does too: one more per so many nodes."""
 _FIRST_COUNT = 500
 """Until a pass has shown slot order, each of its keys must be hashed. So it begins small."""
-_PAGES_IN_A_RUN = 8
+_PAGES_IN_A_RUN = 32
 _KEYS_IN_A_RUN = 32_000
 _KEYS_IN_ALL_RUNS = 200_000
 _RAMP = 1000

@@ -63,7 +63,7 @@ async def test_all_primaries_run_at_once_and_wait_for_the_consumer(cluster):
         assert sorted(each.calls("scan") for each in cluster.primaries) == [1, 1, 2]
 
 
-async def test_small_pages_come_singly_but_are_read_up_to_eight_ahead(server):
+async def test_small_pages_come_singly_but_are_read_up_to_32_ahead(server):
     server.call("DEBUG", "POPULATE", 60_000)
     leads = []
 
@@ -71,7 +71,7 @@ async def test_small_pages_come_singly_but_are_read_up_to_eight_ahead(server):
         leads.append(server.calls("scan") - number - 2)  # Two SCANs try the COUNT out.
 
     pages = await pages_of(server, between, count=500)
-    assert (leads[0], 1 < max(leads) <= 8) == (0, True)
+    assert (leads[0], 1 < max(leads) <= 32) == (0, True)
     assert len(keys_in(pages)) == len(set(keys_in(pages))) == 60_000
     assert max(len(page.keys) for page in pages) < 600
     for i in range(70, 78):
