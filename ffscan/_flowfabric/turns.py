@@ -14,7 +14,7 @@ from ffscan.deadlines import Entry, EntryResult
 _FEW = 5
 """A batch of no more than this is cheap enough to need no turn."""
 _FIRST_GAP, _LONGEST_GAP = 0.1, 0.5
-"""Seconds between the extra visits of a process that stands by. Each gap is twice the last."""
+"""Seconds that a process which stands by leaves to its rival. Each gap is twice the last."""
 
 
 class Turns:
@@ -36,15 +36,15 @@ class Turns:
     @contextlib.asynccontextmanager
     async def take(self, entries: int) -> AsyncIterator[None]:
         """Wait until a batch of so many entries may begin."""
-        pause = self._pace.pause * random.uniform(0.5, 1)
         if entries <= _FEW:
             if self._rivalry.stands_by:
-                with trio.move_on_after(pause):
+                # A rival that is late needs time to catch up, and no second contest.
+                with trio.move_on_after(self._widen_gap() * random.uniform(1, 2)):
                     await self._pausing.park()
             yield
             return
-        if pause:
-            await trio.sleep(pause)
+        if self._pace.pause:
+            await trio.sleep(self._pace.pause * random.uniform(0.5, 1))
         async with self._queue.take(), self._under_way:
             yield
 
@@ -70,9 +70,14 @@ class Turns:
         is_next = ctx is next(iter(self._put_off), None)
         if is_next:
             del self._put_off[ctx]
-            self._gap = min(2 * self._gap, _LONGEST_GAP)
+            self._widen_gap()
         else:
             self._put_off[ctx] = None
         if self._put_off:
             next(iter(self._put_off)).wake_in(self._gap)
         return not is_next
+
+    def _widen_gap(self) -> float:
+        """Returns the gap as it was."""
+        gap, self._gap = self._gap, min(2 * self._gap, _LONGEST_GAP)
+        return gap
