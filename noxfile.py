@@ -16,6 +16,8 @@ WORKERS = "--numprocesses=4", "--dist=worksteal"  # The tests mostly wait for se
 
 
 def install(session, *groups):
+    # Hundreds of tests start the command, and each would compile it again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     session.install(
         "-q", "-e", ".[demo,metrics,postgres]", *nox.project.dependency_groups(PROJECT, *groups)
     )

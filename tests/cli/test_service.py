@@ -143,7 +143,7 @@ def test_a_second_missing_grant_is_logged_once_the_first_is_given(server, caplog
     )
     as_user = types.SimpleNamespace(url=server.url.replace("//", "//u:p@"))
     with running(as_user, ffscan.SuspensionTimeoutScanner(interval=0.05)) as reports:
-        wait_until(lambda: len(reports) > 3, "some cycles")
+        wait_until(lambda: len(reports) > 3 and "+fcall" in caplog.text, "some cycles")
         server.call("ACL", "SETUSER", "u", "+fcall")
         wait_until(lambda: "+evalsha" in caplog.text, "the next cause")
     warnings = [each.message for each in caplog.records if each.levelname == "WARNING"]

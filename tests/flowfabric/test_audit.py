@@ -222,7 +222,8 @@ for _, each in ipairs(cjson.decode(ARGV[1])) do redis.call(unpack(each)) end
 """
 
 
-def test_no_false_alarm_in_100_000_checks_of_executions_that_keep_changing(server):
+@pytest.mark.parametrize("cycles", [10, pytest.param(50, marks=pytest.mark.soak)])
+def test_no_false_alarm_on_executions_that_keep_changing(server, cycles):
     def change(old, new):
         commands = [("ZREM", key, old.id) for key in old.entries()] + list(new.commands())
         return "EVAL", CHANGE_STATE, 0, json.dumps([list(map(str, each)) for each in commands])
@@ -253,9 +254,9 @@ def test_no_false_alarm_in_100_000_checks_of_executions_that_keep_changing(serve
     with concurrent.futures.ThreadPoolExecutor() as pool:
         writer = pool.submit(churn)
         try:
-            summary = run(server, ffscan.IndexReconciler(interval=0.01), cycles=50)
+            summary = run(server, ffscan.IndexReconciler(interval=0.01), cycles=cycles)
         finally:
             stop.set()
         writer.result()
-    assert (summary.outcomes, summary.clean) == ({"checked": 100_000}, True)
-    assert server.calls("exec") > 50  # The quick look was misled that often.
+    assert (summary.outcomes, summary.clean) == ({"checked": 2000 * cycles}, True)
+    assert server.calls("exec") > cycles  # The quick look was misled that often.

@@ -192,7 +192,9 @@ def test_a_long_outage_at_any_moment_leaves_a_state_to_resume():
     assert any("cannot hear from" in str(each) for each in errors)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(2, 8))]
+)
 def test_a_migration_that_is_undone_during_the_closing_survey_leaves_no_key(seed):
     def run(moment):
         undo = Fault("undo_migration", after=moment)
