@@ -71,7 +71,7 @@ def with_the_command(port, keys=KEYS):
     """Returns its peak memory in MB."""
     command = [sys.executable, "-c", PROGRAM, "stats", f"redis://127.0.0.1:{port}"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert result.stdout.startswith(f"{keys:,} keys")
+    assert f"\n{keys:,} keys" in result.stdout
     return int(result.stderr) / 1024
 
 
