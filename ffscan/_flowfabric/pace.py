@@ -1,7 +1,7 @@
 """How a sweeper gives way to other processes that sweep the same partitions. Pure.
 
 Sweepers share no state, so each learns of the others only by finding its work done. One that
-loses a race holds back, which lets the winner keep winning. A lone sweeper loses none.
+loses a race holds back, which lets the winner keep winning. A lone sweeper seldom loses.
 """
 
 from collections.abc import Sequence
@@ -37,20 +37,26 @@ def adjust(pace: Effort, results: Sequence[EntryResult]) -> Effort:
 class Rivalry(NamedTuple):
     """Whether one process meets the coming deadlines of one node, or leaves them to a rival."""
 
-    stands_by: bool = False
+    losses: int = 0
+    """How many entries it has lost since it last won one."""
     latest: Entry | None = None
     """The latest entry that it has won or lost."""
+
+    @property
+    def stands_by(self) -> bool:
+        """A single loss shows no rival, since a signal that comes at the deadline causes one."""
+        return self.losses > 1
 
 
 def contest(rivalry: Rivalry, entries: Sequence[Entry], results: Sequence[EntryResult]) -> Rivalry:
     """Where a process stands after a batch.
 
-    It stands by if it has lost the latest entry that it tried. So rivals drop out at their
-    first loss, but never all of them: one has won the latest entry of all.
+    It stands by if it has lost the two latest entries that it tried. So rivals soon drop out,
+    but never all of them: one has won the latest entry of all.
     """
     for entry, result in zip(entries, results, strict=True):
         if result.status is EntryStatus.DONE and (rivalry.latest is None or entry > rivalry.latest):
-            rivalry = Rivalry(result == GONE, entry)
+            rivalry = Rivalry(rivalry.losses + 1 if result == GONE else 0, entry)
     return rivalry
 
 

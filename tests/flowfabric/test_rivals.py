@@ -1,6 +1,7 @@
 """A sweeper that finds its work done by another gives way, and a lone one does not."""
 
 import functools
+import itertools
 
 import trio
 
@@ -44,21 +45,25 @@ def stands_by(*races):
     return rivalry.stands_by
 
 
-def test_a_sweeper_stands_by_from_its_first_loss_until_it_wins_a_later_deadline():
+def test_a_sweeper_stands_by_from_its_second_loss_in_a_row_until_it_wins_a_later_deadline():
     assert not stands_by()
-    assert stands_by((1, WON), (2, LOST))
-    assert not stands_by((1, LOST), (2, WON))
+    assert stands_by((1, WON), (2, LOST), (3, LOST))
+    assert not stands_by((1, LOST), (2, LOST), (3, WON))
 
 
-def test_of_two_that_each_win_one_race_just_one_stands_by_whatever_the_order_of_the_replies():
-    for order in list, reversed:
-        assert stands_by(*order([(1, WON), (2, LOST)]))
-        assert not stands_by(*order([(1, LOST), (2, WON)]))
+def test_a_lone_sweeper_that_signals_beat_now_and_then_does_not_stand_by():
+    assert not stands_by((1, LOST))
+    assert not stands_by((1, LOST), (2, WON), (3, LOST))
+
+
+def test_the_winner_of_the_latest_deadline_goes_on_whatever_the_order_of_the_replies():
+    for races in itertools.permutations([(1, LOST), (2, LOST), (3, WON)]):
+        assert not stands_by(*races)
 
 
 def test_an_entry_that_stays_in_its_index_decides_nothing():
-    assert stands_by((1, LOST), (2, [expiry.FOREIGN]))
-    assert not stands_by((1, WON), (2, [expiry.STALE]))
+    assert stands_by((1, LOST), (2, LOST), (3, [expiry.FOREIGN]))
+    assert not stands_by((1, LOST), (2, [expiry.STALE]))
 
 
 class Partition:
@@ -71,24 +76,24 @@ async def test_one_that_stands_by_checks_deadlines_one_by_one_and_catches_up_onc
     turns, partitions = Turns(), [Partition() for _ in range(3)]
     first, second, third = partitions
     assert not turns.puts_off(first)
-    turns.learn([Entry(1, b"id")], LOST)
+    turns.learn([Entry(1, b"a"), Entry(1, b"b")], LOST * 2)
     assert all(turns.puts_off(each) for each in partitions)
     assert (set(first.wakes), second.wakes, third.wakes) == ({0.1}, [], [])
     assert not turns.puts_off(first)
     assert (second.wakes, third.wakes) == ([0.2], [])
     turns.learn([Entry(2, b"id")], WON)
     assert (second.wakes, third.wakes) == ([0.2, 0], [0])
-    turns.learn([Entry(3, b"id")], LOST)
+    turns.learn([Entry(3, b"a"), Entry(3, b"b")], LOST * 2)
     assert (turns.puts_off(third), third.wakes) == (True, [0, 0.1])
 
 
 def test_a_sweeper_whose_rival_has_stopped_takes_over_without_a_tick(server, monkeypatch):
-    lost, real_read = Execution(0, timeout_at=PAST), expiry.pre_read
+    lost, real_read = [Execution(0, timeout_at=PAST) for _ in range(2)], expiry.pre_read
     later = [Execution(n, timeout_at=now_ms() + 700) for n in range(4)]
-    server.pipe([config_hash(4), *storing([lost, *later])])
+    server.pipe([config_hash(4), *storing([*lost, *later])])
 
     def pre_read(*arguments):
-        server.call("ZREM", lost.index("suspension_timeout"), lost.id)
+        server.pipe([("ZREM", it.index("suspension_timeout"), it.id) for it in lost])
         return real_read(*arguments)
 
     monkeypatch.setattr(expiry, "pre_read", pre_read)
@@ -108,11 +113,11 @@ def test_a_fault_lets_the_whole_queue_find_out_about_the_node():
 
 async def test_a_loser_waits_before_its_next_batch_and_a_winner_does_not(autojump_clock):
     turns, times = Turns(), []
-    for score, results in enumerate([WON, LOST, LOST]):
+    for score, results in enumerate([WON, LOST, LOST, LOST]):
         async with turns.take(1):
             times.append(trio.current_time())
             turns.learn([Entry(score, b"id")], results)
-    assert times[0] == times[1] < times[2]
+    assert times[0] == times[2] < times[3]
 
 
 def test_what_a_rival_finished_after_the_fetch_costs_no_call(server, monkeypatch):
