@@ -14,6 +14,7 @@ from ffscan._cli.stats import progress_words
 from ffscan._jobs.stats.margins import Stratum, scaled_bytes, scaled_keys
 from ffscan._reports.baseline import Baseline, BlindSpot, FamilyTotal, Purview
 from ffscan._reports.growth import compare
+from tests.keyspace.test_idle import replica_of
 from tests.support.running import cli
 from tests.support.servers import everywhere, fill
 
@@ -115,6 +116,15 @@ def test_keys_that_have_expired_are_not_scaled_up(new_server):
     stats = stats_of(server, sample=4000)
     assert holds(stats, 5000, times=2.5)
     assert stats.margins.keys < 500
+
+
+def test_a_replica_is_refused_since_it_would_scale_up_expired_keys(new_server):
+    primary = new_server()
+    fill(primary, 500)
+    replica = replica_of(primary, new_server)
+    with pytest.raises(ffscan.Error, match=f"is a replica.*use its primary, {primary.address}"):
+        stats_of(replica, sample=100)
+    assert stats_of(replica).keys == 500
 
 
 def test_a_server_whose_keys_have_all_expired_is_not_held_up(new_server):

@@ -88,6 +88,9 @@ class Drawing:
         After a fault that may pass it begins again, as another node may have the keys by then.
         """
         selector, start, patience = self.selector, self.state, self._options.patience
+        if not selector.client.is_cluster:
+            for server in selector.primaries.latest.values():
+                _refuse_to_draw_from_replica(server)
         await selector.require(["type"] if start.filter.type else [])
         await selector.begin(start)
         sample = functools.partial(self._sample_node, columns, on_run)
@@ -153,6 +156,16 @@ class Drawing:
         rows = itertools.zip_longest(types, facts.ttls_ms or (), facts.sizes or (), facts.keys)
         self._known |= dict.fromkeys(keys) | {row[3]: row[:3] for row in rows}
         return facts
+
+
+def _refuse_to_draw_from_replica(server: Vitals) -> None:
+    """Its RANDOMKEY skips expired keys without a trace, so they would be scaled up as live ones."""
+    if server.is_replica:
+        raise Error(
+            f"{server.address} is a replica, where a sample would count keys that have expired; "
+            f"use its primary, {server.text('master_host')}:{server.text('master_port')}, "
+            "or count without a sample"
+        )
 
 
 def _draw(link: Link, db: int, count: int) -> Draws:
