@@ -1,4 +1,4 @@
-"""Each recipe does its job when it is followed from the page's own text, on the page's sample data.
+"""Each recipe does its job when it is followed from the page's own text, on its example data.
 
 A test takes the steps that the page leaves to the reader, such as editing a list.
 """
@@ -79,7 +79,7 @@ def values_of(deployment, pattern):
 
 
 def test_each_recipe_has_a_test():
-    *recipes, _sample_data = SECTIONS
+    *recipes, _example_data = SECTIONS
     assert set(map(name_of_test, recipes)) <= globals().keys()
 
 
