@@ -59,21 +59,21 @@ def decide(suspension: SuspensionRow, core: CoreRow) -> str | EntryResult:
 
 
 def preview(query: "Query", scope: Mapping[str, Any], homes: Homes) -> dict[UUID, EntryResult]:
-    batch = _Expiry(query, scope, homes, locks=False)
+    batch = _ExpiryTransaction(query, scope, homes, locks=False)
     batch.examine()
     return batch.results | {id: EntryResult.planned(action) for id, action in batch.actions.items()}
 
 
 def expire(query: "Query", scope: Mapping[str, Any], homes: Homes) -> dict[UUID, EntryResult]:
     """FlowFabric's writers lock in several orders, so an execution with any lock taken is left."""
-    batch = _Expiry(query, scope, homes, locks=True)
+    batch = _ExpiryTransaction(query, scope, homes, locks=True)
     batch.examine()
     batch.lock_the_rest()
     batch.write()
     return batch.results | {id: _RESULTS[action] for id, action in batch.actions.items()}
 
 
-class _Expiry:
+class _ExpiryTransaction:
     """What one transaction has found out about its executions."""
 
     def __init__(

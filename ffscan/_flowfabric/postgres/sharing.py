@@ -19,7 +19,7 @@ _FULL = 15
 
 
 @attrs.define
-class _Group:
+class _Gathering:
     homes: dict[UUID, int] = attrs.field(factory=dict)
     filling: trio.CancelScope = attrs.field(factory=trio.CancelScope)
     ended: trio.Event = attrs.field(factory=trio.Event)
@@ -35,7 +35,7 @@ class SharedTransactions:
 
     def __init__(self, transact: Callable[[Homes], Awaitable[dict[UUID, EntryResult]]]) -> None:
         self._transact = transact
-        self._open: _Group | None = None
+        self._open: _Gathering | None = None
         self._next_at = -math.inf
 
     async def attempt(self, homes: Homes) -> list[EntryResult] | None:
@@ -52,11 +52,11 @@ class SharedTransactions:
         else:
             if group:
                 group.filling.cancel()
-            group = self._open = _Group(dict(homes))
+            group = self._open = _Gathering(dict(homes))
             await self._lead(group)
         return None if group.results is None else [group.results[id] for id in homes]
 
-    async def _lead(self, group: _Group) -> None:
+    async def _lead(self, group: _Gathering) -> None:
         try:
             try:
                 with group.filling:
