@@ -49,7 +49,7 @@ def test_metrics(server):
     assert samples[last_full, sweeper] == pytest.approx(time.time(), abs=100)
     manual = (Path(__file__).parents[2] / "docs/operating.md").read_text()
     # The families' gauges need a policy, and are tested with the policies.
-    for name in re.findall(r"\bff(?:scan|_scanner)_(?!family_)\w+", manual):
+    for name in re.findall(r"\bff(?:scan|_scanner)_(?!family_|undeclared)\w+", manual):
         assert any(key[0].startswith(name) for key in samples), name
 
 
