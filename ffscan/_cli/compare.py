@@ -16,10 +16,10 @@ from ffscan._cli.checkpoint import Checkpoint, claim
 from ffscan._cli.job import Job
 from ffscan._cli.logs import say
 from ffscan._cli.progress import ProgressBar
-from ffscan._cli.signals import run_until_signal
+from ffscan._cli.signals import run_job
 from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
-from ffscan._errors import ConfigError, Error, describe
+from ffscan._errors import Error
 from ffscan._io.client import open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._jobs.compare.bookmark import Bookmark
@@ -105,12 +105,7 @@ class _CompareCommand:
 
     def carry_out(self, endpoint: Endpoint, other: Endpoint, patience: float) -> Status:
         try:
-            status = run_until_signal(functools.partial(self._run, endpoint, other, patience))
-        except ConfigError:
-            raise
-        except Error as error:
-            say(f"error: {describe(error)}")
-            status = Status.FAILED
+            status = run_job(functools.partial(self._run, endpoint, other, patience))
         finally:
             if self._checkpoint:
                 self._checkpoint.save()

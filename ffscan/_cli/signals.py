@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, NoReturn
 import attrs
 import trio
 
+from ffscan._cli.logs import say
 from ffscan._cli.status import Status, status_of_error
-from ffscan._errors import describe
+from ffscan._errors import ConfigError, Error, describe
 from ffscan._tasks import background
 from ffscan._text import log, plural
 from ffscan._units import format_duration
@@ -31,6 +32,17 @@ class Grace:
     handlers: "Handlers"
     hurry: trio.Event = attrs.field(factory=trio.Event)
     """Set when that time is over, or at a second signal."""
+
+
+def run_job(work: Callable[[], Awaitable[Status]]) -> Status:
+    """Like `run_until_signal`, but a failure is told and returned, so that a summary can follow."""
+    try:
+        return run_until_signal(work)
+    except ConfigError:
+        raise
+    except Error as error:
+        say(f"error: {describe(error)}")
+        return Status.FAILED
 
 
 def run_until_signal(

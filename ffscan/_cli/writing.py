@@ -16,10 +16,10 @@ from ffscan._cli.job import Job, with_work
 from ffscan._cli.lock import is_open_as
 from ffscan._cli.logs import say
 from ffscan._cli.progress import ProgressBar
-from ffscan._cli.signals import run_until_signal
+from ffscan._cli.signals import run_job
 from ffscan._cli.status import Status
 from ffscan._cli.stdout import Stdout
-from ffscan._errors import ConfigError, Error, TokenError, describe
+from ffscan._errors import ConfigError, TokenError
 from ffscan._io.client import Client, open_client
 from ffscan._io.endpoint import Endpoint
 from ffscan._jobs.backup.file import BackupFile, open_backup
@@ -148,12 +148,7 @@ class WritingCommand(abc.ABC, Generic[JobT, ProgressT]):
         else:
             self._open_backup(None)
         try:
-            status = run_until_signal(functools.partial(self._run, endpoint))
-        except ConfigError:
-            raise
-        except Error as error:
-            say(f"error: {describe(error)}")
-            status = Status.FAILED
+            status = run_job(functools.partial(self._run, endpoint))
         finally:
             if self._checkpoint:
                 self._checkpoint.write_counters()

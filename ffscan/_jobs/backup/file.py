@@ -120,6 +120,17 @@ def open_backup(name: FileName, resumed: int | None = None) -> Iterator[BackupFi
         yield BackupFile(path, file.fileno(), id, length)
 
 
+def backup_for_one_call(
+    name: FileName | Literal[False] | None, dry_run: bool, resumed: int | None
+) -> contextlib.AbstractContextManager[BackupFile | None]:
+    """The file for a call of the library, if it needs one. `resumed` is as for `open_backup`."""
+    if name and not dry_run:
+        return open_backup(name, resumed)
+    if resumed and resumed != ANY_BACKUP and not dry_run:
+        raise ConfigError("the job that is resumed has a backup; pass the same file as backup")
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def backup_for_one_cycle(
     name: FileName | Literal[False] | None, dry_run: bool

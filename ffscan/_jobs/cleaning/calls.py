@@ -4,9 +4,8 @@ from typing import TypedDict, Unpack
 
 from ffscan import _checks
 from ffscan._awaiting import must_be_awaited
-from ffscan._errors import ConfigError
 from ffscan._io.client import PATIENCE, Client
-from ffscan._jobs.backup.file import ANY_BACKUP, open_backup
+from ffscan._jobs.backup.file import ANY_BACKUP, backup_for_one_call
 from ffscan._jobs.cleaning.job import BackupChoice, Changes, Cleaning, OnProgress
 from ffscan._jobs.cleaning.saving import MAX_KEY_SIZE
 from ffscan._jobs.cleaning.writes import Delete, Expire, Write
@@ -140,9 +139,5 @@ async def _clean(
     # A state does not hold `where`, so it is never allowed to stand in for the selection.
     saved = job.selection.state_from(resume.state if isinstance(resume, Changes) else resume)
     resumed = resume.backup_id if isinstance(resume, Changes) else ANY_BACKUP if resume else None
-    if isinstance(resume, Changes) and resumed and not backup and not dry_run:
-        raise ConfigError("the job that is resumed has a backup; pass the same file as backup")
-    if dry_run or not backup:
-        return await job.run(client, saved, on_progress)
-    with open_backup(backup, resumed) as file:
+    with backup_for_one_call(backup, dry_run, resumed) as file:
         return await job.run(client, saved, on_progress, file=file)

@@ -2,9 +2,8 @@
 
 from ffscan import _checks
 from ffscan._awaiting import must_be_awaited
-from ffscan._errors import ConfigError
 from ffscan._io.client import PATIENCE, Client
-from ffscan._jobs.backup.file import ANY_BACKUP, FileName, open_backup
+from ffscan._jobs.backup.file import ANY_BACKUP, FileName, backup_for_one_call
 from ffscan._jobs.prune.job import GRACE, OnPruned, Pruning
 from ffscan._jobs.prune.result import Pruned
 from ffscan._jobs.prune.target import Target
@@ -93,9 +92,5 @@ async def prune_members(
     )
     saved = job.selection.state_from(resume.state if isinstance(resume, Pruned) else resume)
     resumed = resume.backup_id if isinstance(resume, Pruned) else ANY_BACKUP if resume else None
-    if isinstance(resume, Pruned) and resumed and not backup and not dry_run:
-        raise ConfigError("the job that is resumed has a backup; pass the same file as backup")
-    if dry_run or not backup:
-        return await job.run(client, saved, on_progress)
-    with open_backup(backup, resumed) as file:
+    with backup_for_one_call(backup, dry_run, resumed) as file:
         return await job.run(client, saved, on_progress, file=file)
